@@ -1,0 +1,3 @@
+memory_monitor:
+  _target_: dszero.callbacks.MemoryMonitor
+  every_n_steps: null

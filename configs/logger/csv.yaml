@@ -1,0 +1,4 @@
+_target_: lightning.pytorch.loggers.CSVLogger
+save_dir: ${run_dir}
+name: ""
+version: ""

@@ -1,0 +1,12 @@
+# @package _global_
+model:
+  _target_: dszero.recipes.HuggingFaceModel
+  name: ??? # A model on the Hugging Face Hub, or a folder.
+  lr: 5.0e-5
+  weight_decay: 0.01
+
+# Small enough for a CPU.
+data:
+  batch_size: 2
+sample:
+  tokens: 40

@@ -1,0 +1,32 @@
+defaults:
+  - _self_
+  - strategy: dszero
+  - trainer: default
+  - data: text
+  - model: gpt
+  - callbacks: null
+  - logger: csv
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+seed: 0
+ckpt_path: null # A checkpoint to resume from.
+run_dir: ${hydra:runtime.output_dir}
+
+sample: # What the built-in models generate after training.
+  prompt: "The "
+  tokens: 200
+
+callbacks:
+  checkpoint:
+    _target_: lightning.pytorch.callbacks.ModelCheckpoint
+    dirpath: ${run_dir}/checkpoints
+    filename: last
+    every_n_train_steps: 100
+    enable_version_counter: false
+  progress_bar:
+    _target_: lightning.pytorch.callbacks.TQDMProgressBar
+
+hydra:
+  help:
+    app_name: dszero train

@@ -1,0 +1,35 @@
+"""DeepSpeed ZeRO for PyTorch Lightning, with the results of DDP. Importing this registers `strategy="dszero"`."""
+
+from dszero import callbacks, tensors
+from dszero.checkpoint.reading import read_checkpoint
+from dszero.config.settings import CheckpointConfig, StrategyConfig
+from dszero.errors import (
+    CheckpointError,
+    CheckpointNotFoundError,
+    ConfigError,
+    DSZeroError,
+    NonFiniteError,
+    ShardError,
+)
+from dszero.tensors import gathered, offloaded
+from dszero.trainer import registry
+from dszero.trainer.strategy import DSZeroStrategy
+
+__all__ = [
+    "CheckpointConfig",
+    "CheckpointError",
+    "CheckpointNotFoundError",
+    "ConfigError",
+    "DSZeroError",
+    "DSZeroStrategy",
+    "NonFiniteError",
+    "ShardError",
+    "StrategyConfig",
+    "callbacks",
+    "gathered",
+    "offloaded",
+    "read_checkpoint",
+    "tensors",
+]
+
+registry.register()

@@ -1,0 +1,3 @@
+from dszero.cli import main
+
+main()

@@ -1,0 +1,8 @@
+"""Callbacks that work on the shards. They use only `dszero.tensors`, so they run under other strategies too."""
+
+from dszero.callbacks.gradient_monitor import GradientMonitor
+from dszero.callbacks.memory_monitor import MemoryMonitor
+from dszero.callbacks.overflow_monitor import OverflowMonitor
+from dszero.callbacks.sharded_ema import ShardedEMA
+
+__all__ = ["GradientMonitor", "MemoryMonitor", "OverflowMonitor", "ShardedEMA"]

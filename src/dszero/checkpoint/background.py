@@ -1,0 +1,39 @@
+"""A save that goes on beside training."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from dszero.engine import ranks
+
+
+class BackgroundSave:
+    """At most one at a time. The job fails on every rank or on none, so all ranks raise at the same call."""
+
+    def __init__(self) -> None:
+        self._running: Future[None] | None = None
+        self._afterwards: list[Callable[[], None]] = []
+
+    def start(self, job: Callable[[], None]) -> None:
+        executor = ThreadPoolExecutor(1, "dszero-save")
+        self._running = executor.submit(job)
+        executor.shutdown(wait=False)
+
+    def after_success(self, action: Callable[[], None]) -> None:
+        """An older checkpoint may go only when the new one is whole."""
+        if self._running is None:
+            action()
+        else:
+            self._afterwards.append(action)
+
+    def poll(self) -> None:
+        """Finish if the job has ended on every rank. Every rank must call this."""
+        if self._running is not None and not ranks.any_rank(not self._running.done()):
+            self.finish()
+
+    def finish(self) -> None:
+        running, self._running = self._running, None
+        afterwards, self._afterwards = self._afterwards, []
+        if running is not None:
+            running.result()
+        for action in afterwards:
+            action()

@@ -1,0 +1,162 @@
+"""Weights out of a checkpoint, as safetensors or as a Hugging Face folder."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dszero.checkpoint import storage, tree
+from dszero.checkpoint.storage import Location
+from dszero.checkpoint.stored import in_memory
+from dszero.checkpoint.tree import OURS, Checkpoint
+from dszero.engine.layouts.base import merge_edits
+from dszero.errors import CheckpointError, some
+
+_FILE_BYTES = 4 * 2**30
+_CONFIG, _ADAPTER_CONFIG, _GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
+
+
+def describe_pretrained(module: nn.Module, prefix: str = "") -> dict[str, dict[str, str]]:
+    """For the prefix of each Hugging Face model in `module`, the text of the files that go beside its weights."""
+    if "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel):
+        config = json.dumps(module.active_peft_config.to_dict(), default=sorted, indent=2)
+        return {prefix: {_ADAPTER_CONFIG: config, "adapter": module.active_adapter}}
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is not None and isinstance(module, modeling.PreTrainedModel):
+        settings = {**json.loads(module.config.to_json_string()), "architectures": [type(module).__name__]}
+        files = {_CONFIG: json.dumps(settings)}
+        if generation := getattr(module, "generation_config", None):
+            files[_GENERATION_CONFIG] = generation.to_json_string()
+        return {prefix: files}
+    children = module.named_children()
+    return {
+        key: files for name, child in children for key, files in describe_pretrained(child, f"{prefix}{name}.").items()
+    }
+
+
+class Weights:
+    """The weights under `prefix`, each read when it is asked for, at the best precision that the checkpoint has."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str, dtype: torch.dtype | None, ema: bool) -> None:
+        state = {name: value for name, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
+        self.saved = {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+        if not self.saved:
+            raise CheckpointError(f"No weight's name starts with {prefix!r}. The checkpoint has {some(state)}.")
+        left_out = checkpoint.get(OURS, {}).get("left_out", {})
+        self.left_out = [name for name in left_out if name.startswith(prefix)]
+        self.dtype = dtype
+        masters = [saved.get("master_weights", {}) for saved in checkpoint.get("optimizer_states", [])]
+        # By identity, because a tied weight has its master and its average under one of its names.
+        self._masters = {
+            tree.identity(state[n]): master for each in masters for n, master in each.items() if n in state
+        }
+        averages = _averages(checkpoint) if ema else {}
+        self._averages = {tree.identity(state[name]): value for name, value in averages.items() if name in state}
+
+    def read(self, name: str) -> Tensor:
+        saved = self.saved[name]
+        if (key := tree.identity(saved)) in self._averages:
+            value = in_memory(self._averages[key])
+        elif key in self._masters:
+            value = merge_edits(in_memory(self._masters[key]), in_memory(saved))
+        else:
+            value = in_memory(saved)
+        dtype = (self.dtype or saved.dtype) if saved.is_floating_point() else saved.dtype
+        result = value.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        if dtype == torch.float16 and (result.isinf() & value.isfinite()).any():
+            raise CheckpointError(f"{name} has values too large for float16. Choose bfloat16 or float32.")
+        return result
+
+
+def _averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    averages = checkpoint.get("callbacks", {}).get("ShardedEMA", {}).get("averages")
+    if not averages:
+        raise CheckpointError(
+            "The checkpoint has no average. It takes ShardedEMA, and a save that is not weights-only."
+        )
+    return averages
+
+
+def write_safetensors(weights: Weights, target: Path, progress: Callable[[], Any]) -> None:
+    """Every name gets its tensor, tied or not, so that `load_state_dict` takes the file as it is."""
+    with _staged(target) as partial:
+        _save(weights, {name: name for name in weights.saved}, partial, progress)
+
+
+def write_pretrained(weights: Weights, files: dict[str, str], target: Path, progress: Callable[[], Any]) -> None:
+    """A folder for `from_pretrained`. No model is built, since a config could name code to load."""
+    with _staged(target) as folder:
+        folder.mkdir()
+        if _ADAPTER_CONFIG in files:
+            (folder / _ADAPTER_CONFIG).write_text(files[_ADAPTER_CONFIG], encoding="utf-8")
+            _save(weights, _adapter_names(weights, files["adapter"]), folder / "adapter_model.safetensors", progress)
+            return
+        if weights.left_out:
+            raise CheckpointError(
+                f"The checkpoint leaves out frozen weights ({some(weights.left_out)}), so it is no whole model. "
+                "Export to a .safetensors file instead."
+            )
+        floating = next((value.dtype for value in weights.saved.values() if value.is_floating_point()), torch.float32)
+        config = {**json.loads(files[_CONFIG]), "dtype": str(weights.dtype or floating).removeprefix("torch.")}
+        (folder / _CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
+        if _GENERATION_CONFIG in files:
+            (folder / _GENERATION_CONFIG).write_text(files[_GENERATION_CONFIG], encoding="utf-8")
+        _save_model(weights, folder, config.get("tie_word_embeddings", True), progress)
+
+
+def _save_model(weights: Weights, folder: Path, ties: bool, progress: Callable[[], Any]) -> None:
+    groups: list[list[str]] = [[]]
+    seen, total = set(), 0
+    for name, value in weights.saved.items():
+        if not ties or tree.identity(value) not in seen:  # `from_pretrained` ties the others again.
+            seen.add(tree.identity(value))
+            if total >= len(groups) * _FILE_BYTES:
+                groups.append([])
+            groups[-1].append(name)
+            total += value.numel() * (weights.dtype or value.dtype).itemsize
+    index = {}
+    for number, names in enumerate(groups, 1):
+        file = "model.safetensors" if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        _save(weights, {name: name for name in names}, folder / file, progress)
+        index.update(dict.fromkeys(names, file))
+    if len(groups) > 1:
+        text = json.dumps({"metadata": {"total_size": total}, "weight_map": index}, indent=2)
+        (folder / "model.safetensors.index.json").write_text(text, encoding="utf-8")
+
+
+def _adapter_names(weights: Weights, adapter: str) -> dict[str, str]:
+    """peft stores an adapter's weights without the adapter's name."""
+    dropped = (adapter, "modules_to_save")
+    names = [name for name in weights.saved if adapter in name.split(".")]
+    return {".".join(part for part in name.split(".") if part not in dropped): name for name in names}
+
+
+def _save(weights: Weights, names: dict[str, str], file: Path, progress: Callable[[], Any]) -> None:
+    try:
+        from safetensors.torch import save_file
+    except ImportError:
+        raise CheckpointError("Exporting needs safetensors. Install dszero with its `hf` extra.") from None
+    tensors = {}
+    for name, source in names.items():
+        tensors[name] = weights.read(source)
+        progress()
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+@contextmanager
+def _staged(target: Path) -> Iterator[Path]:
+    location = Location.of(target)
+    partial = location.hidden("partial")
+    with storage.explained("export", target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        storage.delete(partial)
+        try:
+            yield Path(partial.path)
+            storage.move_over(partial, location)
+        finally:
+            storage.delete(partial)

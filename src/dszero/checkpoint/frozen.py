@@ -1,0 +1,59 @@
+"""Tells which frozen weights a checkpoint can do without, and whether a module has the ones that it left out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dszero.engine import ranks
+from dszero.engine.sharded_tensor import ShardedTensor
+from dszero.engine.view import ShardView
+from dszero.errors import CheckpointError, some
+
+Fingerprint = tuple[str, int]
+"""The type in which a weight was read, and a checksum of its bits."""
+
+_BLOCK = 2**20
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+
+def fingerprints(view: ShardView, dtypes: Mapping[str, torch.dtype]) -> dict[str, Fingerprint]:
+    """Of the named weights, each read in the given type. They are the same under any layout. Every rank must call."""
+    params = dict(view.module.named_parameters(remove_duplicate=False))
+    sums = [_checksum(view.weight(params[name]), dtype) for name, dtype in dtypes.items()]
+    totals = [sum(parts) % 2**63 for parts in zip(*ranks.from_all(sums), strict=True)]
+    return {
+        n: (str(dtype).removeprefix("torch."), total) for (n, dtype), total in zip(dtypes.items(), totals, strict=True)
+    }
+
+
+def unchanged_and_frozen(view: ShardView, as_built: Mapping[str, Fingerprint]) -> dict[str, Fingerprint]:
+    """A layer that trained before it was frozen, or that an earlier checkpoint filled, must be saved."""
+    params = view.module.named_parameters(remove_duplicate=False)
+    now = fingerprints(view, {name: p.dtype for name, p in params if not p.requires_grad and name in as_built})
+    return {name: fingerprint for name, fingerprint in now.items() if fingerprint == as_built[name]}
+
+
+def require_left_out_weights(view: ShardView, left_out: Mapping[str, Any]) -> None:
+    params = dict(view.module.named_parameters(remove_duplicate=False))
+    now = fingerprints(view, {name: getattr(torch, dtype) for name, (dtype, _) in left_out.items() if name in params})
+    if differing := [name for name, fingerprint in left_out.items() if now.get(name) != tuple(fingerprint)]:
+        raise CheckpointError(
+            f"The checkpoint leaves out frozen weights, and this module's are not the same: {some(differing)}. "
+            "Build the module from the same pretrained weights, or with the same seed."
+        )
+
+
+def _checksum(weight: Tensor, dtype: torch.dtype) -> int:
+    """This rank's term of a sum over the elements, in which each counts by its position."""
+    if isinstance(weight, ShardedTensor):
+        values, offset = weight.local, weight.split.of(ranks.rank()).start
+    else:
+        values, offset = weight.reshape(-1)[: 0 if ranks.rank() else None], 0
+    total = torch.zeros((), dtype=torch.int64, device=values.device)
+    for start in range(0, values.numel(), _BLOCK):
+        block = values[start : start + _BLOCK].to(dtype).float()
+        position = torch.arange(offset + start + 1, offset + start + 1 + block.numel(), device=block.device) * _GOLDEN
+        total += (block.view(torch.int32) * (position ^ (position >> 29) | 1)).sum()
+    return int(total)

@@ -1,0 +1,82 @@
+"""The `full` format: one ordinary Lightning file."""
+
+import copy
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import CheckpointIO
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+from typing_extensions import override
+
+from dszero.checkpoint import storage, tree
+from dszero.checkpoint.storage import Location, PathLike
+from dszero.checkpoint.tree import Checkpoint
+from dszero.engine import ranks
+from dszero.engine.sharded_tensor import ShardedTensor, whole_on_first
+from dszero.errors import CheckpointError
+
+_WORTH_MAPPING = 2**20
+_gathered = WeakIdKeyDictionary()
+"""The tensors that `gather` made, which a snapshot need not copy again."""
+
+
+class AtomicCheckpointIO(CheckpointIO):
+    """Streams to storage, where Lightning's own plugin first builds the file in memory, and maps the file to load."""
+
+    @override
+    def save_checkpoint(self, checkpoint: Checkpoint, path: PathLike, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise CheckpointError("storage_options are for a CheckpointIO plugin of your own. Add one, or remove them.")
+        with storage.writing(Location.of(path)) as stream:
+            torch.save(checkpoint, stream)
+
+    @override
+    def load_checkpoint(self, path: PathLike, map_location: Any = None, weights_only: bool | None = None) -> Checkpoint:
+        source = Location.of(path)
+        if source.is_local:
+            return _map(source.path, weights_only)
+        with tempfile.NamedTemporaryFile() as download:
+            source.fs.get_file(source.path, download.name)
+            return _map(download.name, weights_only)
+
+    @override
+    def remove_checkpoint(self, path: PathLike) -> None:
+        storage.remove(Location.of(path))
+
+
+def _map(path: str, weights_only: bool | None) -> Checkpoint:
+    """The ranks of a host share the mapped pages, and each touches only those that it needs."""
+    with Path(path).open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise CheckpointError(f"Cannot load the checkpoint {path}: the file is cut short, or is no checkpoint.")
+    checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
+    # A score that a callback keeps would hold the whole file open.
+    return tree.once_each(checkpoint, lambda t: t.clone() if type(t) is Tensor and t.numel() < _WORTH_MAPPING else t)
+
+
+def gather(node: Any) -> Any:
+    """Make each sharded tensor whole on rank 0's host, one at a time. The other ranks get meta tensors."""
+    own = {place: tensor for place, tensor in tree.tensors_in(node).items() if isinstance(tensor, ShardedTensor)}
+    wholes: dict[int, Tensor] = {}
+    for tensor in tree.matching(own, own).values():
+        if id(tensor) not in wholes:
+            wholes[id(tensor)] = whole_on_first(tensor)
+            _gathered[wholes[id(tensor)]] = None
+    return tree.replace(node, lambda _, tensor: wholes.get(id(tensor), tensor))
+
+
+def snapshot(checkpoint: Checkpoint) -> Checkpoint:
+    """Rank 0's gathered checkpoint, with a copy of everything that training could still change."""
+    if ranks.rank():
+        return {}
+    copied = tree.once_each(checkpoint, lambda t: t if t in _gathered else t.detach().to("cpu", copy=True))
+    return copy.deepcopy(copied, {id(tensor): tensor for tensor in tree.tensors_in(copied).values()})
+
+
+def compact(checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint as any plugin can write it: at its true size."""
+    return tree.once_each(checkpoint, tree.without_surplus)

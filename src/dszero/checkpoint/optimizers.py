@@ -1,0 +1,106 @@
+"""An optimizer's entry in a checkpoint: torch's own state dict, with the parameters' names and fp32 masters added."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dszero.checkpoint import tree
+from dszero.checkpoint.stored import in_memory
+from dszero.engine.gradients import parameters_of
+from dszero.engine.partition import shape_of
+from dszero.engine.twin import is_by_element
+from dszero.engine.view import ShardView
+from dszero.errors import CheckpointError, some
+
+
+def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """Complete `state`, the optimizer's own state dict."""
+    if not state:
+        return state
+    name_of = {param: name for name, param in view.module.named_parameters()}
+    numbered = [(n, p) for n, p in zip(_numbers(state), parameters_of(optimizer), strict=True) if p in name_of]
+    state = {**state, "param_names": {number: name_of[param] for number, param in numbered}}
+    if masters := {name_of[param]: view.masters[param] for _, param in numbered if param in view.masters}:
+        state["master_weights"] = {name: master.detach() for name, master in masters.items()}
+    return state
+
+
+def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
+    """Load `saved`, and return its master weights. Its tensors stay in the checkpoint until the view places them."""
+    if not saved:
+        return {}
+    owners = _owners_by_name(view, optimizer, saved) or _owners_by_position(optimizer, saved)
+    numbers = {param: number for number, param in enumerate(parameters_of(optimizer))}
+    states = {owners[number]: state for number, state in saved["state"].items()}
+    # torch would copy these whole, and cast them to the weight's type.
+    held_back = {
+        param: {key: value for key, value in state.items() if is_by_element(key, value, shape_of(param))}
+        for param, state in states.items()
+    }
+    rest = {numbers[p]: {k: v for k, v in state.items() if k not in held_back[p]} for p, state in states.items()}
+    groups = [
+        {**group, "params": [numbers[param] for param in own["params"]]}
+        for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    ordinary = {key: value for key, value in saved.items() if key not in ("param_names", "master_weights")}
+    ordinary = tree.replace({**ordinary, "state": rest, "param_groups": groups}, lambda _, tensor: in_memory(tensor))
+    optimizer.load_state_dict(ordinary)
+    for param in states:
+        exact = {key: value for key, value in ordinary["state"][numbers[param]].items() if isinstance(value, Tensor)}
+        optimizer.state[param].update({**exact, **held_back[param]})
+
+    masters, names = saved.get("master_weights", {}), saved.get("param_names", {})
+    found = {owners[number]: masters[name] for number, name in names.items() if name in masters}
+    return {param: master for param, master in found.items() if master.shape == shape_of(param)}
+
+
+def require_fitting_shapes(view: ShardView) -> None:
+    """State of another shape would be taken for a rank's slice."""
+    assert view.engine is not None
+    for optimizer in view.optimizers:
+        for param, state in optimizer.state.items():
+            shard = view.engine.shards.get(param)
+            for key, value in state.items() if shard and shard.split else ():
+                if isinstance(value, Tensor) and value.numel() > 1 and value.shape != shape_of(param):
+                    raise CheckpointError(
+                        f"The checkpoint's {key} for {view.names([param])[0]} has the shape {tuple(value.shape)}, but "
+                        f"the parameter has {tuple(shape_of(param))}. Give the optimizer its parameters as it had them."
+                    )
+
+
+def _numbers(state: dict[str, Any]) -> list[int]:
+    return [number for group in state["param_groups"] for number in group["params"]]
+
+
+def _owners_by_name(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, Tensor] | None:
+    """None if names cannot tell: plain Lightning saves none, and `on_load_checkpoint` may have renamed the weights."""
+    params, names = dict(view.module.named_parameters(remove_duplicate=False)), saved.get("param_names", {})
+    if not all(names.get(number) in params for number in _numbers(saved)):
+        return None
+    groups = [[params[names[number]] for number in group["params"]] for group in saved["param_groups"]]
+    for members in groups[len(optimizer.param_groups) :]:  # The run had called `add_param_group`.
+        if set(members).isdisjoint(parameters_of(optimizer)):
+            optimizer.add_param_group({"params": members})
+    if len(groups) != len(optimizer.param_groups):
+        return None
+    for index, (members, own) in enumerate(zip(map(set, groups), optimizer.param_groups, strict=True)):
+        added = {param for param in own["params"] if param.requires_grad} - members
+        if differing := added | (members - set(own["params"])):
+            raise CheckpointError(
+                f"Group {index} of the optimizer differs from the checkpoint's in {some(view.names(differing))}. "
+                "Restore the groups, or load the weights alone with load_from_checkpoint."
+            )
+    return {number: params[name] for number, name in names.items()}
+
+
+def _owners_by_position(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, Tensor]:
+    saved_sizes, sizes = (
+        [len(g["params"]) for g in groups] for groups in (saved["param_groups"], optimizer.param_groups)
+    )
+    if saved_sizes != sizes:
+        raise CheckpointError(
+            f"The checkpoint's optimizer has groups of {saved_sizes} parameters, and this one has {sizes}. "
+            "Restore the groups, or load the weights alone with load_from_checkpoint."
+        )
+    return dict(zip(_numbers(saved), parameters_of(optimizer), strict=True))

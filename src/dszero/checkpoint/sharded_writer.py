@@ -1,0 +1,211 @@
+"""Writes the `sharded` format: each rank its own slices, and then rank 0 the one file that makes them count."""
+
+import functools
+import io
+import json
+import pickle
+import secrets
+from collections.abc import Callable, Collection, Hashable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, SavePlan, WriteItem
+from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.filesystem import _StoragePrefix
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+
+from dszero.checkpoint import storage, tree
+from dszero.checkpoint.sharded_reader import (
+    FORMAT,
+    METADATA_FILE,
+    MODEL_STATE,
+    REFERENCE,
+    SKELETON,
+    format_of,
+    lacking_files,
+)
+from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
+from dszero.checkpoint.stored import StoredTensor
+from dszero.checkpoint.tree import Checkpoint, Place
+from dszero.engine import ranks
+from dszero.engine.sharded_tensor import ShardedTensor
+from dszero.engine.split import Split
+from dszero.errors import CheckpointError, some
+
+_CHUNK = 2**23
+"""A reader loads whole chunks, so this many elements bound what it reads in vain."""
+_LARGE = 2**16
+_SMALLEST_FILE = 2**26
+
+
+class Shards(DefaultSavePlanner):
+    """What this rank writes of a checkpoint. Every rank must make one.
+
+    `replicated` identifies the whole tensors that are equal on all ranks, which share the work on them. Rank 0 alone
+    writes any other whole tensor. With `snapshot`, training may go on before `write` is called.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, path: storage.PathLike, replicated: Collection[Hashable], snapshot: bool = False
+    ) -> None:
+        super().__init__()
+        self._data: dict[MetadataIndex, Callable[[], Any]] = {}
+        self._items: list[WriteItem] = []
+        self._snapshot = snapshot
+        own = tree.tensors_in(checkpoint)
+        keys: dict[Place, str] = {}
+        with ranks.failing_together(), explained("save", path):
+            if ranks.rank() == 0:
+                keys = self._add_skeleton(checkpoint)
+        shared = [p for p in keys if isinstance(own[p], ShardedTensor) or tree.identity(own[p]) in replicated]
+        self.path, self._generation, keys = ranks.from_first((path, secrets.token_hex(4), keys))
+        parts = tree.matching(own, shared)
+        for place, key in keys.items():
+            if place in parts:
+                tensor = parts[place]
+                even = Split.even(tensor.numel(), ranks.world_size())
+                self._add(key, tensor, (tensor.split if isinstance(tensor, ShardedTensor) else even).of(ranks.rank()))
+            elif ranks.rank() == 0:
+                self._add(key, own[place], slice(0, own[place].numel()))
+
+    def _add_skeleton(self, checkpoint: Checkpoint) -> dict[Place, str]:
+        """Returns the key of each tensor that is stored outside the skeleton."""
+        keys: dict[Hashable, str] = {}
+        places: dict[str, Place] = {SKELETON: ()}
+
+        def refer(place: Place, tensor: Tensor) -> Any:
+            sharded = isinstance(tensor, ShardedTensor)
+            if not tensor.numel():
+                return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            plain = (
+                type(tensor) in (Tensor, StoredTensor) and tensor.layout == torch.strided and not tensor.is_quantized
+            )
+            if not (sharded or (plain and (tensor.numel() >= _LARGE or (place[0] in MODEL_STATE and tensor.ndim)))):
+                return tree.without_surplus(tensor)
+            if (identity := tree.identity(tensor)) not in keys:
+                key = _key(checkpoint, place)
+                keys[identity] = key if key not in places else f"{key}#{len(places)}"
+                places[keys[identity]] = place
+            return {REFERENCE: keys[identity], "shape": list(tensor.shape), "sharded": sharded}
+
+        buffer = io.BytesIO()
+        torch.save(tree.replace(checkpoint, refer), buffer)
+        self._items.append(WriteItem(MetadataIndex(SKELETON), WriteItemType.BYTE_IO))
+        self._data[MetadataIndex(SKELETON)] = lambda: buffer
+        return {place: key for key, place in places.items() if place}
+
+    def _add(self, key: str, tensor: Tensor, own: slice) -> None:
+        for start in range(own.start, own.stop, _CHUNK):
+            part = slice(start, min(start + _CHUNK, own.stop))
+            chunk = ChunkStorageMetadata(torch.Size([start]), torch.Size([part.stop - start]))
+            data = TensorWriteData(chunk, TensorProperties(tensor.dtype), torch.Size([tensor.numel()]))
+            item = WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
+            read = functools.partial(_elements, tensor, part, own.start)
+            if self._snapshot:
+                read = read().to("cpu", copy=True).detach
+            self._items.append(item)
+            self._data[item.index] = read
+
+    def resolve_data(self, write_item: WriteItem) -> Any:
+        return self._data.pop(write_item.index)()
+
+    def write(self, group: dist.ProcessGroup | None = None, progress: Callable[[int], Any] = lambda _: None) -> None:
+        """Every rank must call this. It talks over `group` alone, so it can run beside training."""
+        target = folder = None
+        try:
+            with ranks.failing_together(group), explained("save", self.path):
+                target = Location.of(self.path)
+                folder = _prepare(target) if ranks.rank() == 0 else None
+            assert target is not None
+            folder = Location(target.fs, ranks.from_all(folder and folder.path, group)[0] or "")
+            with ranks.failing_together(group), explained("save", self.path):
+                results = self._write_slices(folder, progress)
+        except CheckpointError:
+            if folder is not None and ranks.rank() == 0:
+                with suppress(OSError):  # Give back the space, which may be why the save failed.
+                    _delete_files(folder, lambda name: name.startswith(self._generation) or folder != target)
+            raise
+        written = ranks.from_all((self._items, results), group)
+        with ranks.failing_together(group), explained("save", self.path):
+            if ranks.rank() == 0:
+                self._commit(folder, target, written)
+
+    def _write_slices(self, folder: Location, progress: Callable[[int], Any]) -> list[Any]:
+        if folder.is_local:
+            writer = FileSystemWriter(folder.path, per_thread_copy_ahead=0)
+        else:
+            writer = FsspecWriter(str(folder), sync_files=False, per_thread_copy_ahead=0)
+        results = []
+        for number, (items, size) in enumerate(self._files()):
+            plan = SavePlan(items, _StoragePrefix(f"{self._generation}-{ranks.rank()}-{number}-"))
+            results += writer.write_data(plan, self).wait()
+            progress(size)
+        return results
+
+    def _files(self) -> Iterator[tuple[list[WriteItem], int]]:
+        """The writer keeps a host copy of all that goes into one file, so each file takes a small share."""
+        sizes = [_bytes(item) for item in self._items]
+        limit, start, total = max(sum(sizes) // 16, _SMALLEST_FILE), 0, 0
+        for index, size in enumerate(sizes, 1):
+            total += size
+            if total >= limit or index == len(sizes):
+                yield self._items[start:index], total
+                start, total = index, 0
+
+    def _commit(self, folder: Location, target: Location, written: list[tuple[list[WriteItem], list[Any]]]) -> None:
+        _, metadata = create_default_global_save_plan([SavePlan(items) for items, _ in written])
+        metadata.storage_data = {result.index: result.storage_data for _, results in written for result in results}
+        if lacking := lacking_files(metadata, folder.sizes()):
+            raise CheckpointError(
+                f"Cannot save the checkpoint {target}: rank 0 does not see {some(lacking)}. "
+                "The sharded format needs a filesystem that all ranks share."
+            )
+        with storage.writing(folder / METADATA_FILE) as stream:
+            pickle.dump(metadata, stream)
+        if folder != target:
+            storage.move_over(folder, target)
+        _delete_files(target, lambda name: name.endswith(".distcp") and not name.startswith(self._generation))
+
+
+def _prepare(target: Location) -> Location:
+    """The folder to write to. An earlier checkpoint takes the new files beside its own, which stay valid."""
+    storage.require_replaceable(target)
+    if not target.is_link and (target / METADATA_FILE).exists() and format_of(target) == FORMAT:
+        return target
+    # An object store cannot rename, and there the folder is no checkpoint until it has its metadata.
+    folder = target.hidden("partial") if target.is_local or target.fs.isfile(target.path) else target
+    storage.delete(folder)
+    folder.fs.makedirs(folder.path, exist_ok=True)
+    with storage.writing(folder / FORMAT_FILE) as stream:
+        stream.write(json.dumps(FORMAT).encode() + b"\n")
+    return folder
+
+
+def _delete_files(folder: Location, unwanted: Callable[[str], bool]) -> None:
+    for name in filter(unwanted, folder.sizes()):
+        storage.delete(folder / name)
+
+
+def _key(checkpoint: Checkpoint, place: Place) -> str:
+    """The tensor's place, with a parameter's name for its number in the optimizer."""
+    if place[0] == "optimizer_states" and place[2:3] == ("state",):
+        names = checkpoint[place[0]][place[1]].get("param_names", {})
+        place = (*place[:3], names.get(place[3], place[3]), *place[4:])
+    return tree.label(place)
+
+
+def _elements(tensor: Tensor, part: slice, first_held: int) -> Tensor:
+    if isinstance(tensor, ShardedTensor):
+        values = tensor.local[part.start - first_held : part.stop - first_held]
+    else:
+        values = tensor.read_slice(part) if isinstance(tensor, StoredTensor) else tensor.reshape(-1)[part]
+    return tree.without_surplus(values.detach())
+
+
+def _bytes(item: WriteItem) -> int:
+    return item.tensor_data.chunk.sizes[0] * item.tensor_data.properties.dtype.itemsize if item.tensor_data else 0

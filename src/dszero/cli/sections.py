@@ -1,0 +1,72 @@
+"""Builds the objects that the sections of `dszero train`'s config describe, and lists all that is wrong with them."""
+
+import inspect
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from omegaconf import DictConfig, OmegaConf
+
+from dszero.config.document import plain
+from dszero.errors import ConfigError, nearest
+
+
+class Builder:
+    def __init__(self, overrides: list[str]) -> None:
+        self.problems: list[str] = []
+        self._overridden = {override.lstrip("+").partition("=")[0] for override in overrides}
+
+    def build(self, name: str, section: DictConfig | None, **extra: Any) -> Any:
+        """The section's object, or None if it has none or has problems."""
+        if section is None:
+            return None
+        try:
+            if not isinstance(section, DictConfig) or "_target_" not in section:
+                raise ConfigError(f"{name}: expected a section with a _target_. Is the name misspelt?")
+            self._drop_preset(name, section)
+            _require_known_keys(name, plain(section, name))
+            return instantiate(section, _convert_="all", _partial_=True)(**extra)
+        except ConfigError as error:
+            self.problems += error.problems
+        except InstantiationException as error:
+            self.problems.append(f"{name}: {str(error).splitlines()[0]}")
+        except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
+            if not section._target_.startswith("lightning."):  # A fault in the user's class needs its traceback.
+                raise
+            self.problems.append(f"{name}: {error}")
+        return None
+
+    def _drop_preset(self, name: str, section: DictConfig) -> None:
+        """The preset's arguments are not for a class of the user's own."""
+        if f"{name}._target_" in self._overridden:
+            OmegaConf.set_struct(section, False)
+            for key in list(map(str, section)):
+                if not any(f"{path}.".startswith(f"{name}.{key}.") for path in self._overridden):
+                    del section[key]
+
+
+def _require_known_keys(name: str, section: dict[str, Any]) -> None:
+    try:
+        target = get_object(section["_target_"])
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or error
+        raise ConfigError(
+            f"{name}._target_={section['_target_']}: cannot import it ({cause}). Check the name."
+        ) from None
+    parameters = inspect.signature(target).parameters
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    problems = [
+        f"{name}.{key}: unknown setting. "
+        + (f"Did you mean {name}.{match}?" if (match := nearest(key, parameters)) else "Remove it.")
+        for key in section
+        if key not in parameters and not key.startswith("_")
+    ]
+    if not section.get("_args_"):
+        needed = [
+            key for key, each in parameters.items() if each.default is each.empty and each.kind != each.VAR_POSITIONAL
+        ]
+        problems += [f"{name}.{key} has no value. Add {name}.{key}=..." for key in needed if key not in section]
+    if problems:
+        raise ConfigError(*problems)

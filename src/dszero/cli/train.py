@@ -1,0 +1,109 @@
+"""`dszero train`: a Hydra application."""
+
+import logging
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import hydra
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from lightning.fabric.utilities.data import _num_cpus_available
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+from omegaconf import DictConfig
+
+from dszero.cli.sections import Builder
+from dszero.cli.terminal import printable
+from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError, ShardError, raise_problems
+from dszero.recipes import LanguageModel
+
+_IN_A_SECTION = re.compile(r"\+?((?:strategy|trainer|model|data|callbacks|logger)\.[\w.]+=)")
+_SWITCH_OF_CALLBACK = {"checkpoint": "enable_checkpointing", "progress_bar": "enable_progress_bar"}
+
+
+def main() -> None:
+    command = list(sys.argv)
+    # Any argument of a section's class may be set, and the class says which there are, so none needs Hydra's `+`.
+    overrides = [f"++{text.lstrip('+')}" if _IN_A_SECTION.match(text) else text for text in command[2:]]
+
+    @hydra.main(config_path="pkg://dszero_configs", config_name="train", version_base="1.3")
+    def app(config: DictConfig) -> None:
+        with mock.patch.object(sys, "argv", command):  # Lightning starts the other ranks with this command.
+            try:
+                train(config)
+            except DSZeroError as error:  # Hydra would print a traceback.
+                on_all_ranks = isinstance(error, ConfigError | CheckpointError | NonFiniteError)
+                silent = on_all_ranks and torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
+                sys.exit(1 if silent else f"dszero.{type(error).__name__}: {error}")
+
+    sys.path.insert(0, str(Path.cwd()))  # For `model._target_=my_file.MyModel`.
+    with mock.patch.object(sys, "argv", [command[0], *overrides]):
+        app()
+
+
+def train(config: DictConfig) -> None:
+    logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
+    logging.getLogger("hydra.utils").disabled = True  # It would repeat each failed import.
+    warnings.filterwarnings("ignore", r"Experiment logs directory .* exists")  # Hydra has just made it.
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Between Lightning and torch.
+    seed_everything(config.seed)
+    trainer, model, data = _build(config)
+    if trainer.world_size > 1 and HydraConfig.get().mode == RunMode.MULTIRUN:
+        raise ConfigError(
+            "--multirun would hand the whole sweep to every rank. Add trainer.devices=1, or run each job."
+        )
+    if trainer.num_nodes == 1 and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+    if isinstance(model, LanguageModel):
+        _train_recipe(config, trainer, model, data)
+    else:
+        trainer.fit(model, data, ckpt_path=config.ckpt_path)
+    if trainer.checkpoint_callback:
+        path = Path(trainer.strategy.broadcast(config.run_dir)) / "checkpoints" / "last.ckpt"
+        trainer.save_checkpoint(path, weights_only=False)
+        trainer.print(f"Checkpoint: {path}")
+    for logger in trainer.loggers:
+        file = getattr(logger.experiment, "metrics_file_path", None)
+        trainer.print(f"Metrics:    {file if isinstance(file, str) else logger.log_dir or logger.save_dir}")
+
+
+def _build(config: DictConfig) -> tuple[Trainer, LightningModule, LightningDataModule | None]:
+    builder = Builder(list(HydraConfig.get().overrides.task))
+    strategy = builder.build("strategy", config.strategy)
+    data = builder.build("data", config.get("data"))
+    wanted = [name for name in config.callbacks if config.trainer.get(_SWITCH_OF_CALLBACK.get(name, ""), True)]
+    callbacks = [builder.build(f"callbacks.{name}", config.callbacks[name]) for name in wanted]
+    logger = builder.build("logger", config.get("logger"))
+    if config.trainer.devices is None:
+        on_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
+        config.trainer.devices = min(2, torch.cuda.device_count() if on_gpu else _num_cpus_available())
+    parts = {"strategy": strategy or "auto", "callbacks": list(filter(None, callbacks)), "logger": logger or False}
+    trainer = builder.build("trainer", config.trainer, **parts)
+    model = builder.build("model", config.model)
+    if model is not None and not isinstance(model, LightningModule):
+        builder.problems.append(f"model._target_: {type(model).__name__} is no lightning.pytorch.LightningModule.")
+    raise_problems(builder.problems)
+    return trainer, model, data
+
+
+def _train_recipe(config: DictConfig, trainer: Trainer, model: LanguageModel, data: LightningDataModule | None) -> None:
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Advice on loaders, which are not the user's.
+
+    def validation_loss(ckpt_path: str | None = None) -> str:
+        results = trainer.validate(model, data, ckpt_path=ckpt_path, verbose=False)
+        return f"{results[0]['val_loss']:.3f}" if results else "not measured"
+
+    before = validation_loss(config.ckpt_path)
+    trainer.fit(model, data, ckpt_path=config.ckpt_path)
+    trainer.print(f"\nValidation loss: {before} before, {validation_loss()} after")
+    if trainer.is_global_zero and config.sample.tokens:
+        try:
+            print(f"\nSample:\n{printable(model.sample(str(config.sample.prompt), config.sample.tokens))}\n")
+        except ShardError:
+            print("\nNo sample: the model is too large for one rank.\n")

@@ -1,0 +1,124 @@
+"""Settings, and facts about the run, become DeepSpeed's dict."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from dszero.config.document import Document
+from dszero.config.keys import ZERO3_ALIASES, Key
+from dszero.config.settings import Settings
+from dszero.config.validate import AUTO, entries
+
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
+
+# The Trainer, the loader and dszero carry these out, so the engine does not get the user's values.
+_NOT_FOR_THE_ENGINE = ("optimizer.", "scheduler.", "data_types.", "gradient_clipping", "gradient_accumulation_steps")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What the Trainer, the loader and the model say about a run."""
+
+    ranks: int = 1
+    precision: str = "32-true"
+    dtype: str = "fp32"
+    """The type of the weights that train: fp32, bf16 or fp16."""
+    parameters: int = 0
+    training: bool = True
+    accumulation: int = 1
+    clip_value: float = 0.0
+    clip_algorithm: str = "norm"
+    batch_size: int | None = None
+    """A rank's batch, where the loader tells it."""
+
+
+def conflicts(settings: Settings, facts: Facts) -> Iterator[str]:
+    """Where the DeepSpeed settings say something else than the Trainer or the loader, which own these matters."""
+    document = settings.deepspeed
+    if facts.precision not in PRECISIONS:
+        yield f"precision={facts.precision!r} is not supported. Use one of {', '.join(PRECISIONS)}."
+    for section, precision in (("fp16", "16-true"), ("bf16", "bf16-true")):
+        enabled = document.get(f"{section}.enabled", AUTO)
+        if enabled not in (AUTO, facts.precision == precision):
+            fix = f"Set Trainer(precision={precision!r})" if enabled else "Change the Trainer's precision"
+            yield _conflict(document, f"{section}.enabled", f"Trainer(precision={facts.precision!r})", fix)
+    if not facts.training:
+        return
+
+    clip = document.get("gradient_clipping", AUTO)
+    if clip != AUTO and (clip != facts.clip_value or (clip and facts.clip_algorithm != "norm")):
+        owner = (
+            f"Trainer(gradient_clip_val={facts.clip_value or None}, gradient_clip_algorithm={facts.clip_algorithm!r})"
+        )
+        yield _conflict(document, "gradient_clipping", owner, f"Clip by norm with Trainer(gradient_clip_val={clip})")
+    window = document.get("gradient_accumulation_steps", AUTO)
+    if window not in (AUTO, facts.accumulation):
+        owner = f"Trainer(accumulate_grad_batches={facts.accumulation})"
+        yield _conflict(document, "gradient_accumulation_steps", owner, f"Set accumulate_grad_batches={window}")
+
+    for key, factor in zip(BATCH_KEYS, (facts.ranks * facts.accumulation, 1), strict=True):
+        size = document.get(key)
+        if size is not None and facts.batch_size is None:
+            yield f"{document.where(key)}: the training loader has no batch size to take it from. Remove the key."
+        elif facts.batch_size is not None and size not in (None, AUTO, facts.batch_size * factor):
+            owner = f"the loader's batch_size={facts.batch_size}, which makes it {facts.batch_size * factor}"
+            yield _conflict(document, key, owner, "Change the loader's batch size")
+
+
+def _conflict(document: Document, path: str, owner: str, fix: str) -> str:
+    return f'{document.where(path)}: {document.get(path)!r} conflicts with {owner}. {fix}, or set the key to "auto".'
+
+
+def batch_entries(facts: Facts) -> dict[str, int]:
+    """DeepSpeed insists on a batch size, but only counts samples with it."""
+    size = facts.batch_size or 1
+    return {
+        "train_batch_size": size * facts.ranks * facts.accumulation,
+        "train_micro_batch_size_per_gpu": size,
+        "gradient_accumulation_steps": facts.accumulation,
+    }
+
+
+def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
+    """The dict for `deepspeed.initialize`: defaults that suit the model, under the user's own values."""
+    config: dict[str, Any] = {"zero_optimization": _zero_defaults(settings.stage, facts.parameters)}
+    for path, value, rule in entries(settings.deepspeed.values):
+        if isinstance(rule, Key) and value not in (AUTO, None) and not path.startswith(_NOT_FOR_THE_ENGINE):
+            *sections, key = path.split(".")
+            node = config
+            for section in sections:
+                node = node.setdefault(section, {})
+            node[ZERO3_ALIASES.get(key, key)] = rule.kind.convert(value)
+
+    config.update(batch_entries(facts))
+    # DeepSpeed clips at 1.0 when this key is absent. We clip on the shards instead.
+    config["gradient_clipping"] = 0.0
+    config["zero_allow_untested_optimizer"] = True
+    # The throughput timer would wait for the device twice a step.
+    config["timers"] = {"throughput": {"enabled": False}}
+    # Lightning has cast the module, so the engine may not hold a part of it in fp32.
+    config["data_types"] = {"keep_in_fp32_modules": []}
+    config.setdefault("communication_data_type", facts.dtype)
+    for section in ("fp16", "bf16"):
+        # Stage 0's half-precision optimizers take a dummy step and misapply the loss scale, so it runs without them.
+        config.setdefault(section, {})["enabled"] = facts.dtype == section and settings.stage > 0
+    return config
+
+
+def _zero_defaults(stage: int, parameters: int) -> dict[str, Any]:
+    # DeepSpeed's own sizes suit billions of parameters; in a smaller model the buckets would outweigh the weights.
+    bucket = min(max(parameters // 32, 2**16), 2**26) // 2 * 2
+    zero: dict[str, Any] = {"stage": stage}
+    if stage in (1, 2):
+        zero.update(reduce_bucket_size=bucket, allgather_bucket_size=bucket, compute_grad_norm=False)
+    if stage == 3:
+        zero.update(
+            reduce_bucket_size=bucket,
+            sub_group_size=bucket,
+            stage3_prefetch_bucket_size=bucket,
+            stage3_max_live_parameters=2 * bucket,
+            stage3_max_reuse_distance=2 * bucket,
+            stage3_param_persistence_threshold=100_000,
+        )
+    return zero

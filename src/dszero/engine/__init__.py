@@ -1,0 +1,1 @@
+"""The DeepSpeed engine, and the shard view of it. No other package imports DeepSpeed."""

@@ -1,0 +1,208 @@
+"""One running DeepSpeed engine: its start, backward, step and stop."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dszero.engine import partition, ranks, runtime
+from dszero.engine.gradients import set_gradient
+from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
+from dszero.engine.twin import Twin, is_placed, place_state, step_copy
+from dszero.errors import ShardError, some
+
+
+class Root(nn.Module):
+    """Carries the engine's hooks, so that they mark a whole step, however often the step calls the module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+class Engine:
+    """Serves all of a module's optimizers. With no `params` to train, it only gathers weights for a forward."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        params: Sequence[nn.Parameter],
+        config: dict[str, Any],
+        device: torch.device,
+        fp32_gradients: bool,
+    ) -> None:
+        self.config, self.device, self.root = config, device, Root(module)
+        self.pending = False
+        """Whether `p.grad` holds local gradients that wait for a reduction."""
+        self._fp32_gradients = fp32_gradients
+        self._twin = Twin(params) if params else None
+        layout = LAYOUT_OF_STAGE[config["zero_optimization"]["stage"]]
+
+        gradients = {param: param.grad for param in params}
+        resting = [param for param in params if not param.requires_grad]
+        for param in params:
+            param.grad, param.requires_grad = None, True  # The engine passes over what is frozen at its start.
+        with torch.inference_mode(False), runtime.starting(device, config) as deepspeed:
+            layout.prepare(deepspeed, self.root, config, device)
+            self.deepspeed = deepspeed.initialize(model=self.root, optimizer=self._twin, config=config)[0]
+            self.layout = layout(self.deepspeed, params)
+        self.shards = self.layout.shards
+        self._arrivals: dict[Tensor, int] = {}
+        self._hooks = [param.register_post_accumulate_grad_hook(self._note_arrival) for param in params]
+        for param in resting:
+            param.requires_grad = False
+        for param, gradient in gradients.items():
+            if gradient is not None:
+                set_gradient(param, resharded(gradient, self.shards[param].split, device))
+
+    def set_batch_size(self, entries: dict[str, int]) -> None:
+        """A loader from a hook exists only after the engine has started."""
+        self.config.update(entries)
+        vars(self.deepspeed._config).update(entries)
+
+    def _note_arrival(self, param: Tensor) -> None:
+        self._arrivals.setdefault(param, len(self._arrivals) + 1)
+
+    def backward(self, run: Callable[[], None], *, sync: bool = True, scale: float | None = None) -> None:
+        """Call `run`, a backward of a loss times `scale`, and add the averaged, unscaled result to `p.grad`.
+
+        Without `sync`, the reduction waits for a later backward where the layout allows it.
+        """
+        held = {} if self.pending else self._take_gradients()
+        defer = self.layout.can_defer and not (sync or held or self._fp32_gradients)
+        self.deepspeed.set_gradient_accumulation_boundary(not defer)
+        in_place = self.layout.before_backward(held)
+        if scale is not None:
+            for param in in_place:
+                held[param].mul_(scale)
+        self._arrivals.clear()
+        # `engine.backward` would call `loss.backward` itself, past the module's own `backward` hook.
+        self.deepspeed._backward_prologue()
+        run()
+        used = [] if defer else self._agree_on_used_parameters()
+        self.deepspeed._backward_epilogue()
+        self.pending = defer
+        if defer:
+            return
+
+        reduced = self.layout.take_reduced({*used, *in_place})
+        for param, shard in self.shards.items():
+            gradient, earlier = reduced.get(param), None if param in in_place else held.get(param)
+            if gradient is not None and (scale is not None or self._fp32_gradients):
+                # fp16 cannot hold a small gradient once it is unscaled.
+                gradient = gradient.float() if scale is None else gradient.float().div_(scale)
+            if earlier is not None:
+                gradient = earlier if gradient is None else gradient.add_(earlier)
+            set_gradient(param, None if gradient is None else shard.wrap(gradient))
+
+    def _agree_on_used_parameters(self) -> list[Tensor]:
+        """The parameters that have a gradient on any rank. Refuses a backward that the ranks would reduce unalike."""
+        params, layout = list(self.shards), self.layout
+        used = [param in self._arrivals or param.grad is not None for param in params]
+        order = [0 if layout.reduces_in_any_order(param) else self._arrivals.get(param, 0) for param in params]
+        agreed = ranks.maximum([*used, *order, *(-place for place in order)])
+        anywhere, latest, earliest = (agreed[i * len(params) : (i + 1) * len(params)] for i in range(3))
+        if any(late != -early for late, early in zip(latest, earliest, strict=True)):
+            self._refuse_uneven_use(dict(zip(params, zip(latest, earliest, strict=True), strict=True)))
+        params = [param for param, is_used in zip(params, anywhere, strict=True) if is_used]
+        for param in params:
+            if param not in self._arrivals:
+                layout.include(param)
+        return params
+
+    def _refuse_uneven_use(self, places: dict[Tensor, tuple[int, int]]) -> None:
+        named = {name: places[p] for name, p in self.root.module.named_parameters() if p in places}
+        missed = [name for name, (late, early) in named.items() if late and not early]
+        moved = [name for name, (late, early) in named.items() if late != -early]
+        cause = f"on some ranks only: {some(missed)}" if missed else f"in a different order on each rank: {some(moved)}"
+        raise ShardError(
+            f"These parameters got a gradient {cause}. This stage reduces gradients as they appear, so every rank "
+            "must use the same parameters in the same order. Use stage 0, or stage 1 without overlap_comm."
+        )
+
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        """Empty `p.grad`, and return this rank's share of what was there."""
+        held = {}
+        for param in self.shards:
+            if param.grad is not None:
+                held[param], param.grad = self.share(param, param.grad), None
+        return held
+
+    def share(self, param: Tensor, gradient: Tensor) -> Tensor:
+        split = self.shards[param].split
+        if split is None or isinstance(gradient, ShardedTensor):
+            return local(gradient)
+        return local_part(gradient, split).clone()  # A view would keep the whole alive.
+
+    @torch.no_grad()
+    def step(self, optimizer: Optimizer, gradients: dict[Tensor, Tensor], **kwargs: Any) -> None:
+        """Step `optimizer` on this rank's shares of `gradients`, and give every rank the new weights."""
+        assert self._twin is not None
+        if any(partition.is_partitioned(param) and partition.is_held(param) for param in gradients):
+            raise ShardError("An optimizer cannot step inside `dszero.gathered`. Leave the block first.")
+        group_of = {param: index for index, group in enumerate(optimizer.param_groups) for param in group["params"]}
+
+        def update(stepped: Sequence[Tensor]) -> None:
+            groups: dict[int, list[Tensor]] = {}
+            for param in self.layout.members(stepped):
+                if param in gradients:
+                    groups.setdefault(group_of[param], []).append(param)
+            if groups:
+                self._update(optimizer, groups, gradients, kwargs)
+
+        others = {param: param.grad for param in self.shards if param.grad is not None}  # The engine clears them all.
+        self.layout.follow_edits()
+        self.deepspeed.set_gradient_accumulation_boundary(True)
+        self._twin.update = update
+        try:
+            self.layout.step()
+        finally:
+            self._twin.update = None
+        self.deepspeed._global_grad_norm = None
+        for param, gradient in others.items():
+            set_gradient(param, gradient)
+
+    def _update(
+        self,
+        optimizer: Optimizer,
+        groups: dict[int, list[Tensor]],
+        gradients: dict[Tensor, Tensor],
+        kwargs: dict[str, Any],
+    ) -> None:
+        # A rank steps even the parameters of which it holds nothing, so that all ranks have the same keys and counts.
+        state, copies = {}, []
+        for index, params in groups.items():
+            group = optimizer.param_groups[index]
+            copies.append({**group, "params": [self.shards[param].master for param in params]})
+            for param in params:
+                shard, own = self.shards[param], optimizer.state.get(param, {})
+                if not is_placed(own, shard.shape, shard.split):
+                    place_state(own, group, shard.shape, shard.split, self.device)
+                shard.master.grad = gradients[param].to(shard.master.dtype)
+                state[shard.master] = {key: local(value) for key, value in own.items()}
+        step_copy(optimizer, copies, state, **kwargs)
+        for params in groups.values():
+            for param in params:
+                shard = self.shards[param]
+                shard.master.grad = None
+                for key, value in state[shard.master].items():
+                    if value is not local(optimizer.state[param].get(key, ...)):
+                        by_element = isinstance(value, Tensor) and value.shape == shard.master.shape
+                        optimizer.state[param][key] = shard.wrap(value) if by_element else value
+
+    def stop(self, healthy: bool) -> None:
+        """Take the engine off the module. This waits for no other rank unless `healthy`."""
+        for hook in self._hooks:
+            hook.remove()
+        self.layout.before_destroy(healthy)
+        self.deepspeed.destroy()
+        self.layout.after_destroy()
+        vars(self).clear()
+        gc.collect()  # The engine's buffers hang in reference cycles.

@@ -1,0 +1,57 @@
+"""Reduced gradients live in `p.grad`, sharded or whole. These functions put them there and act on them."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dszero.engine.norms import total_norm
+from dszero.engine.sharded_tensor import ShardedTensor, local, whole
+
+
+def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
+    """`param.grad = gradient`, also where the parameter is partitioned, or in half precision with an fp32 gradient."""
+    if gradient is None or (gradient.shape, gradient.dtype, gradient.device) == (
+        param.shape,
+        param.dtype,
+        param.device,
+    ):
+        param.grad = gradient
+        return
+    data = param.data
+    param.data = torch.empty((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
+    param.grad = gradient
+    param.data = data
+
+
+def make_gradients_whole(params: Iterable[Tensor]) -> None:
+    for param in params:
+        if isinstance(param.grad, ShardedTensor):
+            set_gradient(param, whole(param.grad))
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param.grad for param in parameters_of(optimizer) if param.grad is not None]
+
+
+def are_finite(gradients: list[Tensor]) -> bool:
+    return bool(total_norm(gradients, math.inf).isfinite())
+
+
+@torch.no_grad()
+def clip(gradients: list[Tensor], limit: float, by_value: bool) -> Tensor:
+    """Clip as torch does. Returns whether anything was cut, as a tensor, so that nobody waits for the device."""
+    norm = total_norm(gradients, math.inf if by_value else 2)
+    parts = [local(gradient) for gradient in gradients]
+    if by_value:
+        for part in parts:
+            part.clamp_(-limit, limit)
+    elif parts:
+        torch._foreach_mul_(parts, (limit / (norm + 1e-6)).clamp(max=1.0))
+    return norm > limit

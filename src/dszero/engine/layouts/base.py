@@ -1,0 +1,113 @@
+"""What every storage layout tells about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from dszero.engine.sharded_tensor import ShardedTensor
+from dszero.engine.split import Split
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This rank's share of one parameter that trains."""
+
+    split: Split | None
+    """None where every rank holds all of it."""
+    shape: torch.Size
+    master: Tensor
+    """The fp32 weights that the optimizer steps here: a flat slice, or the whole."""
+
+    def wrap(self, local: Tensor) -> Tensor:
+        """A tensor of the parameter's shape, from this rank's share of it."""
+        return local if self.split is None else ShardedTensor(local, self.split, self.shape)
+
+
+class Layout(ABC):
+    """Finds this rank's slices in a running engine.
+
+    The engine reduces gradients and spreads new weights. Between the two, the reduced slices are in `p.grad`, where
+    they follow torch's rules for zeroing, accumulating and clipping. So a layout takes them from the engine after
+    each backward, and has the engine's step run without any.
+    """
+
+    partitions_state: ClassVar[bool] = True
+    partitions_weights: ClassVar[bool] = False
+    can_defer: bool = False
+    """Whether gradients can stay local and unreduced until a later backward."""
+    reduces_in_backward: bool = False
+    """Whether gradients are reduced in the order in which they appear, which must then be that of every rank."""
+
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
+        self.engine = engine
+        self.shards: dict[Tensor, Shard] = {}
+        self.copies: list[tuple[Tensor, Tensor]] = []
+        """Each fp32 master that has storage of its own, with the half-precision weights that are made from it."""
+
+    @classmethod  # noqa: B027
+    def prepare(cls, deepspeed: Any, root: nn.Module, config: dict[str, Any], device: torch.device) -> None:
+        """Runs before `deepspeed.initialize`."""
+
+    @abstractmethod
+    def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The parameters that live in the tensors which the engine hands to its optimizer."""
+
+    def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
+        """Given the gradients that exist, return the parameters whose gradient the engine will add to in place."""
+        return ()
+
+    def reduces_in_any_order(self, param: Tensor) -> bool:
+        return not self.reduces_in_backward
+
+    def include(self, param: Tensor) -> None:
+        """Have a parameter join the reduction, though this rank's last backward did not reach it."""
+        if param.grad is None:
+            param.grad = torch.zeros_like(param)
+
+    @abstractmethod
+    def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+        """This rank's share of the gradients that the engine has just reduced."""
+
+    def follow_edits(self) -> None:
+        """Bring the user's edits of the weights into the masters."""
+        for master, weight in self.copies:
+            merge_edits(master, weight, out=master)
+
+    def step(self) -> None:
+        self.engine.step()
+
+    @contextmanager
+    def without_gathering(self, module: nn.Module) -> Iterator[None]:
+        """A scope in which a forward of `module`, whose weights are held whole, involves no other rank."""
+        yield
+
+    def before_destroy(self, healthy: bool) -> None:  # noqa: B027
+        """`healthy` is false after an exception, when the other ranks cannot be waited for."""
+
+    def after_destroy(self) -> None:  # noqa: B027
+        """Take off the module what the engine has left on it."""
+
+
+def merge_edits(master: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    """The master, but with the weight's value wherever that is no longer the master's rounding.
+
+    An edit through `.data` leaves no version mark, so comparing is the only way to see it.
+    """
+    return torch.where(master.to(weight.dtype) == weight, master, weight, out=out)
+
+
+def leave_loss_scaling_to_us(zero: Any) -> None:
+    """Gradients are unscaled as they leave the engine, so that hooks and clipping see their true size."""
+    from deepspeed.runtime.fp16.loss_scaler import LossScaler
+
+    zero.loss_scaler, zero.dynamic_loss_scale = LossScaler(scale=1.0), False
+
+
+def drop_attributes(owner: Any, names: Collection[str], prefix: str | tuple[()] = ()) -> None:
+    for name in [name for name in vars(owner) if name in names or name.startswith(prefix)]:
+        delattr(owner, name)

@@ -1,0 +1,90 @@
+"""Stages 1 and 2: the weights lie whole in one flat buffer, and each rank steps one equal part of it."""
+
+from collections.abc import Collection, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+from typing_extensions import override
+
+from dszero.engine import ranks
+from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
+from dszero.engine.sharded_tensor import local_part
+from dszero.engine.split import Split
+
+_LEFT_ON_PARAMETERS = {
+    "_dp_group", "_hp_mapping", "_index_in_param_group", "get_full_hp_grad", "get_full_hp_param", "grad_accum",
+    "load_hp_checkpoint_state", "param_idx_in_group", "set_full_hp_grad", "set_full_hp_param",
+}  # fmt: skip
+
+
+class Flat(Layout):
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
+        super().__init__(engine, params)
+        self.zero = zero = engine.optimizer
+        self.can_defer = not zero.partition_gradients
+        self.reduces_in_backward = zero.partition_gradients or zero.overlap_comm
+        leave_loss_scaling_to_us(zero)
+        zero.check_grad_overflow = False
+        # The engine's hooks stay idle in a backward that is not the Trainer's, such as one for a saliency map.
+        zero._coalesce_grad_reduction = True
+        zero.unregister_grad_acc_post_hooks()
+
+        (master,), own = zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups[0][ranks.rank()]
+        if master.dtype == own.dtype:
+            master.data = own.data  # No second copy, and an edit of the weights is an edit of the master.
+            zero._link_all_hp_params()
+        else:
+            self.copies.append((master.data, own.data))
+        for param, offset in zip(zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True):
+            split = Split(param.numel(), master.numel(), offset)
+            self.shards[param] = Shard(split, param.shape, master.data[split.within_part(ranks.rank())])
+        self._homes = {param: param.data for param in self.shards}
+        self._no_gradients = SimpleNamespace(flat_partition=master.new_zeros(1).expand_as(master))
+
+    @override
+    def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(self.shards)
+
+    @override
+    def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
+        self.zero.clear_backward_seen_flag()
+        self.zero._coalesce_grad_reduction = not self.engine.is_gradient_accumulation_boundary()
+        if not self.zero._coalesce_grad_reduction:
+            self.zero.setup_buckets()  # The engine counts on a gradient's hook for this, but there may be none.
+        return ()
+
+    @override
+    def include(self, param: Tensor) -> None:
+        super().include(param)
+        self.zero.process_gradients(param, 0)
+
+    @override
+    def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+        zero = self.zero
+        owned = dict(zip(zero.params_in_partition[0], zero.all_grad_tensors[0], strict=True))
+        zero.all_grad_tensors[0] = zero.averaged_gradients[0] = None
+        zero._coalesce_grad_reduction = True
+        return {param: self._own_part(param, owned.get(param)) for param in params}
+
+    def _own_part(self, param: Tensor, gradient: Tensor | None) -> Tensor:
+        split = self.shards[param].split
+        return param.new_empty(0) if gradient is None or split is None else local_part(gradient, split)
+
+    @override
+    def follow_edits(self) -> None:
+        for param, home in self._homes.items():
+            if param.data_ptr() != home.data_ptr():  # After `p.data = ...`, which the step would undo.
+                param.data = home.copy_(param.data)
+        super().follow_edits()
+
+    @override
+    def step(self) -> None:
+        self.zero.averaged_gradients[0] = self._no_gradients
+        super().step()
+
+    @override
+    def after_destroy(self) -> None:
+        for param in self.shards:
+            drop_attributes(param, _LEFT_ON_PARAMETERS)
+            param.data = param.data.clone()  # A view of the flat buffer would drag all of it into `torch.save`.

@@ -1,0 +1,43 @@
+"""Stage 0: every rank holds everything."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from dszero.engine.layouts.base import Layout, Shard
+
+
+class Replicated(Layout):
+    partitions_state = False
+    can_defer = True
+
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
+        super().__init__(engine, params)
+        # At this stage alone the engine refuses a backward that it did not start, which the module's hook does.
+        engine._support_torch_style_backward = True
+        for param in params:
+            master = param if param.dtype == torch.float32 else param.detach().float()
+            self.shards[param] = Shard(None, param.shape, master)
+
+    @override
+    def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
+        return stepped
+
+    @override
+    def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+        return {param: param.grad for param in params if param.grad is not None}
+
+    @override
+    def follow_edits(self) -> None:
+        # Listed anew, because `p.data = ...` gives a weight other storage.
+        self.copies = [(shard.master, p.data) for p, shard in self.shards.items() if shard.master is not p]
+        super().follow_edits()
+
+    @override
+    def step(self) -> None:
+        super().step()
+        for master, weight in self.copies:
+            weight.copy_(master)

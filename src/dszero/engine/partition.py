@@ -1,0 +1,140 @@
+"""Parameters that ZeRO-3 has partitioned. They outlive an engine, so all that is known of them is on them."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dszero.engine import ranks
+from dszero.engine.sharded_tensor import ShardedTensor, local_part, whole
+from dszero.engine.split import Split
+from dszero.errors import ShardError
+
+_METHODS_OF_ZERO3 = {
+    "aligned_size", "all_gather", "all_gather_coalesced", "convert_to_zero_parameters", "is_external_param", "item",
+    "nvme_swapper", "padding_size", "partition", "partition_gradients", "partition_numel", "reduce_gradients_at_owner",
+}  # fmt: skip
+_WHILE_LOADING = "load_state_dict"
+
+
+def is_partitioned(param: Tensor) -> bool:
+    return "ds_tensor" in vars(param)
+
+
+def shape_of(param: Tensor) -> torch.Size:
+    return vars(param).get("ds_shape", param.shape)
+
+
+def is_held(param: Any) -> bool:
+    """Whether someone keeps the partitioned parameter whole, so that `param.data` is its true value."""
+    return any(not isinstance(user, int) for user in param.ds_active_sub_modules)
+
+
+def slices(param: Any) -> ShardedTensor:
+    """The partitioned parameter's own storage. Always the same object, so that tied weights stay recognisable."""
+    split = Split.even(param.ds_numel, ranks.world_size())
+    own = split.of(ranks.rank())
+    storage = param.ds_tensor.detach()[: own.stop - own.start]
+    known = vars(param).get("ds_slices")
+    if known is None or (known.dtype, known.device) != (storage.dtype, storage.device):
+        param.ds_slices = ShardedTensor(storage, split, param.ds_shape)
+    param.ds_slices.local = storage
+    return param.ds_slices
+
+
+def gathered_copy(param: Any) -> Tensor | None:
+    """The whole copy that the engine has of the parameter at this moment, if any."""
+    if param.ds_status.name == "INFLIGHT":
+        param.ds_prefetches.pop(param).wait()
+    return param.data if param.ds_status.name == "AVAILABLE" else None
+
+
+def hold(param: Any, holder: Hashable) -> None:
+    """Make the parameter whole until `release`. Every rank must call this."""
+    if gathered_copy(param) is None:
+        with torch.inference_mode(False):
+            param.all_gather()
+    param.ds_active_sub_modules.add(holder)
+
+
+def release(param: Any, holder: Hashable) -> None:
+    """Keep what was done to the held parameter, and free the whole copy unless it is still in use."""
+    if holder not in param.ds_active_sub_modules:
+        return
+    own = slices(param)
+    own.local.copy_(local_part(param.data, own.split))
+    param.ds_active_sub_modules.remove(holder)
+    if not param.ds_active_sub_modules and not param.ds_persist:
+        param.partition()
+
+
+def add_state_dict_hooks(module: nn.Module) -> None:
+    """Without these, `state_dict` gives empty tensors and `load_state_dict` refuses every shape."""
+    _remove_hooks(module)
+    for owner in _owners(module):
+        owner._register_state_dict_hook(_show_slices)
+        owner._register_load_state_dict_pre_hook(_hold_for_loading, with_module=True)
+        owner.register_load_state_dict_post_hook(_release_after_loading)
+
+
+def leave_partitioned(module: nn.Module) -> None:
+    """With no engine to gather the weights, a forward would compute on empty tensors."""
+    for owner in _owners(module):
+        owner.register_forward_pre_hook(_refuse_forward)
+
+
+def make_whole(module: nn.Module) -> None:
+    """Turn the module's parameters into ordinary ones on the host, one at a time. Every rank must call this."""
+    _remove_hooks(module)
+    for param in filter(is_partitioned, module.parameters()):
+        param.data = whole(slices(param)).to("cpu", param.dtype)
+        for name in [name for name in vars(param) if name.startswith("ds_") or name in _METHODS_OF_ZERO3]:
+            delattr(param, name)
+
+
+def _owners(module: nn.Module) -> list[nn.Module]:
+    return [child for child in module.modules() if _own(child)]
+
+
+def _own(module: nn.Module) -> dict[str, Any]:
+    return {name: p for name, p in module._parameters.items() if p is not None and is_partitioned(p)}
+
+
+def _show_slices(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, param in _own(module).items():
+        if prefix + name in state and not is_held(param):
+            state[prefix + name] = slices(param)
+
+
+def _hold_for_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, param in _own(module).items():
+        if prefix + name in state:
+            state[prefix + name] = whole(state[prefix + name])
+            hold(param, _WHILE_LOADING)
+
+
+def _release_after_loading(module: nn.Module, _: Any) -> None:
+    for param in _own(module).values():
+        release(param, _WHILE_LOADING)
+
+
+def _refuse_forward(module: nn.Module, _: Any) -> None:
+    if not all(map(is_held, _own(module).values())):
+        raise ShardError(
+            "This module's weights are still sharded over the ranks. Run it through the Trainer's validate, test or "
+            "predict, or inside `with dszero.gathered(module):` on every rank."
+        )
+
+
+def _remove_hooks(module: nn.Module) -> None:
+    ours = (_show_slices, _hold_for_loading, _release_after_loading, _refuse_forward)
+    for owner in _owners(module):
+        for hooks in (
+            owner._state_dict_hooks,
+            owner._load_state_dict_pre_hooks,
+            owner._load_state_dict_post_hooks,
+            owner._forward_pre_hooks,
+        ):
+            for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in ours]:
+                del hooks[key]

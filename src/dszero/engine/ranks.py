@@ -1,0 +1,85 @@
+"""The ranks of this job, and how they come to one decision."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dszero.errors import DSZeroError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def collective_device(fallback: torch.device) -> torch.device:
+    """Where a tensor must lie for a collective: NCCL takes no host tensors."""
+    if fallback.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return fallback
+
+
+def host_group(purpose: str = "decisions") -> dist.ProcessGroup | None:
+    """A gloo group beside the default one. It neither waits for the device nor queues behind gradients."""
+    if not dist.is_initialized():
+        return None
+    world = dist.group.WORLD
+    assert world is not None
+    backend = world._get_backend(collective_device(torch.device("cpu")))
+    return _new_host_group(world, purpose, backend.options._timeout)
+
+
+@functools.lru_cache(maxsize=4)
+def _new_host_group(world: dist.ProcessGroup, purpose: str, timeout: timedelta) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=timeout)
+
+
+def maximum(values: list[int]) -> list[int]:
+    """The largest that any rank has of each value."""
+    if world_size() == 1:
+        return values
+    tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host_group())
+    return tensor.tolist()
+
+
+def any_rank(flag: bool) -> bool:
+    return bool(maximum([flag])[0])
+
+
+def from_first(value: T) -> T:
+    """Rank 0's value, on every rank."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box, 0, group=host_group())
+    return box[0]
+
+
+def from_all(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Each rank's value, on every rank."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group=group or host_group())
+    return values
+
+
+@contextmanager
+def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
+    """If the body raises one of our errors on any rank, raise that same error on all. The body may not communicate."""
+    own: DSZeroError | None = None
+    try:
+        yield
+    except DSZeroError as error:
+        own = error
+    for first in filter(None, from_all(own, group)):
+        raise first from (own.__cause__ if own else None)

@@ -1,0 +1,88 @@
+"""Imports DeepSpeed for a device, and starts it without noise, native builds or lasting changes to the process."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+import torch.distributed as dist
+
+
+def import_deepspeed(device: torch.device) -> Any:
+    """DeepSpeed would pick its accelerator by what the machine has, whatever the Trainer runs on."""
+    if "deepspeed" not in sys.modules:
+        with _environment("DS_ACCELERATOR", device.type):
+            import deepspeed
+    import deepspeed
+    from deepspeed.accelerator import cpu_accelerator, cuda_accelerator, get_accelerator, set_accelerator
+
+    if get_accelerator().device_name() != device.type:
+        chosen = cpu_accelerator.CPU_Accelerator if device.type == "cpu" else cuda_accelerator.CUDA_Accelerator
+        set_accelerator(chosen())
+    return deepspeed
+
+
+@contextmanager
+def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
+    """The scope in which an engine is built. Yields the `deepspeed` module."""
+    deepspeed = import_deepspeed(device)
+    # DeepSpeed calls these under their old names, about which its users can do nothing.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated")
+    # DeepSpeed would make a copy of the world group, without the user's timeout.
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+    with ExitStack() as scope:
+        # DeepSpeed takes this as the device's index. SLURM leaves it unset, and `devices=[2, 3]` makes it wrong.
+        scope.enter_context(_environment("LOCAL_RANK", str(device.index or 0)))
+        # Its shared-memory collectives need a compiler, and half a minute to build.
+        scope.enter_context(mock.patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False))
+        # It would cast frozen weights to the type of those that train.
+        scope.enter_context(mock.patch.object(deepspeed.DeepSpeedEngine, "_cast_module_mixed_precision", _nothing))
+        if device.type == "cpu":
+            # DeepSpeed refuses fp16 where the CPU has no fast path for it; torch and DDP run it.
+            accelerator = deepspeed.get_accelerator()
+            scope.enter_context(mock.patch.object(accelerator, "is_fp16_supported", lambda: True))
+        if "log_level" not in config:
+            logger = logging.getLogger("DeepSpeed")
+            logger.addFilter(_is_error)
+            scope.callback(logger.removeFilter, _is_error)
+        deepspeed.init_distributed(dist.get_backend())
+        yield deepspeed
+
+
+def free_bytes(device: torch.device) -> int:
+    """The memory that is still to be had on a device, or on the host within this process's limits."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if "deepspeed" not in sys.modules:
+        return psutil.virtual_memory().available
+    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
+
+    return CPU_Accelerator().available_memory()
+
+
+def _nothing(*_: Any) -> None:
+    pass
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
+
+
+@contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    previous = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if previous is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = previous

@@ -1,0 +1,142 @@
+"""A tensor of which each rank holds one slice."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dszero.engine import ranks
+from dszero.engine.split import Split
+from dszero.errors import ShardError
+
+aten = torch.ops.aten
+_COPIES_AND_FILLS = {
+    aten._to_copy, aten.alias, aten.clone, aten.copy_, aten.detach, aten.detach_, aten.empty_like, aten.fill_,
+    aten.masked_fill_, aten.ones_like, aten.to, aten.zero_, aten.zeros_like,
+}  # fmt: skip
+
+
+class ShardedTensor(Tensor):
+    """Has the shape of the whole tensor, and holds this rank's flat slice of it as `local`.
+
+    Element-wise operations act on the slice. Any other raises: it would need every rank, and a call on one rank
+    alone would hang the job.
+    """
+
+    local: Tensor
+    split: Split  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type["ShardedTensor"], local: Tensor, split: Split, shape: Sequence[int]) -> "ShardedTensor":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        self.local, self.split = local, split
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is aten._foreach_zero_.default:
+            for tensor in args[0]:
+                tensor.zero_()
+            return None
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        model = next(operand for operand in operands if isinstance(operand, cls))
+        target = (kwargs or {}).get("out", args[0]) if func._schema.is_mutable else None
+        if not (
+            (torch.Tag.pointwise in func.tags or func.overloadpacket in _COPIES_AND_FILLS)
+            and (target is None or isinstance(target, cls))
+            and all(operand.split == model.split for operand in operands if isinstance(operand, cls))
+        ):
+            _refuse(func.overloadpacket.__name__)
+
+        def own_part(operand: Tensor) -> Tensor:
+            if isinstance(operand, cls):
+                return operand.local
+            return operand if operand.ndim == 0 else local_part(operand.expand(model.shape), model.split)
+
+        args, kwargs = tree_map_only(Tensor, own_part, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return cls(result, model.split, model.shape) if target is None else target
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {self.local.numel()} elements here)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ShardError(
+            "This rank holds only a slice of this tensor, so it cannot be saved by itself. Call "
+            "trainer.save_checkpoint(path) on every rank, or take the weights inside `with dszero.gathered(module):`."
+        )
+
+
+def _refuse(operation: str) -> NoReturn:
+    raise ShardError(
+        f"`{operation}` needs a whole tensor, and this rank holds a slice of it. Use dszero.tensors.read, .norm or "
+        ".write, self.clip_gradients, or `with dszero.gathered(module, grads=True):`. To keep p.grad whole after "
+        "every backward, set DSZeroStrategy(gather_gradients=True)."
+    )
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this rank holds of `tensor`."""
+    return tensor.local if isinstance(tensor, ShardedTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with all of the values. For a sharded one, every rank must call this."""
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.collective_device(tensor.device))
+    result.view(-1)[tensor.split.of(ranks.rank())] = tensor.local
+    exchange(result, tensor.split)
+    return result
+
+
+def whole_on_first(tensor: ShardedTensor) -> Tensor:
+    """The whole tensor on rank 0's host, and a meta tensor on the other ranks. Every rank must call this."""
+    own, group = tensor.split.of(ranks.rank()), ranks.host_group()
+    if ranks.rank():
+        if own.stop > own.start:
+            dist.send(tensor.local.cpu().contiguous(), 0, group)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    result.view(-1)[own] = tensor.local
+    for owner in filter(None, tensor.split.owners()):
+        dist.recv(result.view(-1)[tensor.split.of(owner)], owner, group)
+    return result
+
+
+def exchange(tensor: Tensor, split: Split) -> None:
+    """Make a whole tensor equal on all ranks, taking each slice from its owner."""
+    if ranks.world_size() == 1:
+        return
+    staged = tensor.detach().to(ranks.collective_device(tensor.device)).contiguous()
+    flat = staged.view(-1)
+    for work in [dist.broadcast(flat[split.of(owner)], owner, async_op=True) for owner in split.owners()]:
+        work.wait()
+    if staged.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(staged)
+
+
+def local_part(tensor: Tensor, split: Split) -> Tensor:
+    """This rank's slice of `tensor` under `split`. Only a tensor that is sharded in another way needs the others."""
+    own = split.of(ranks.rank())
+    if isinstance(tensor, ShardedTensor) and tensor.split == split:
+        return tensor.local
+    if hasattr(tensor, "read_slice"):  # It lies in a checkpoint, from which each rank reads its own part.
+        return tensor.read_slice(own)
+    return whole(tensor).detach().reshape(-1)[own]
+
+
+def resharded(tensor: Tensor, split: Split | None, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A copy of `tensor` that is sharded by `split`, or whole if that is None."""
+    dtype = dtype or tensor.dtype
+    if split is None:
+        return whole(tensor).detach().to(device, dtype, copy=True)
+    return ShardedTensor(local_part(tensor, split).to(device, dtype, copy=True), split, tensor.shape)

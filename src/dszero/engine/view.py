@@ -1,0 +1,234 @@
+"""The shard view: a module's weights, gradients and optimizer state, wherever they lie at the moment.
+
+Weights are in the module, gradients in `p.grad` and optimizer state in `optimizer.state`, as in plain torch. Each is
+an ordinary tensor or a `ShardedTensor`. All of them outlive the engine, so a change of layout is a stop and a start.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dszero.engine import partition, ranks
+from dszero.engine.engine import Engine
+from dszero.engine.gradients import make_gradients_whole, parameters_of, set_gradient
+from dszero.engine.layouts.base import merge_edits
+from dszero.engine.sharded_tensor import ShardedTensor, exchange, local, local_part, resharded, whole
+from dszero.engine.split import Split
+from dszero.engine.twin import place_state
+from dszero.errors import ShardError, some
+
+_UNTIL_BACKWARD = -1
+"""Stands among the ids of the modules that use a parameter, so the engine keeps it whole but may take it back."""
+
+_views: "weakref.WeakKeyDictionary[ShardView, None]" = weakref.WeakKeyDictionary()
+
+
+def view_of(param: Tensor) -> "ShardView | None":
+    """The view of the latest run that `param` was part of."""
+    return next((view for view in reversed(list(_views)) if param in view.params), None)
+
+
+class ShardView:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.params: set[Tensor] = set()
+        self.optimizers: Sequence[Optimizer] = []
+        self.engine: Engine | None = None
+        self.masters: dict[Tensor, Tensor] = {}
+        """The fp32 copies of half-precision weights."""
+        self.readable: set[Tensor] = set()
+        """The parameters whose gradient is complete, and not yet spent by a step."""
+        self.keeps_gradients_whole = False
+        self.in_step = False
+        self.parked = False
+        self._frozen: list[nn.Parameter] = []
+        self._unsent: dict[int, tuple[Tensor, Split]] = {}
+        self._kept_for_backward: list[Tensor] = []
+
+    def attach(self) -> None:
+        """Make this the view that `view_of` finds for the module's parameters as they are now."""
+        self.params = set(self.module.parameters())
+        _views.pop(self, None)
+        _views[self] = None
+
+    def trainable(self) -> list[nn.Parameter]:
+        """What an engine must cover. A parameter that was frozen in mid-run stays, since it may only be toggled."""
+        covered = self.engine.shards if self.engine else {}
+        params = self.module.parameters()
+        return [p for p in params if (p.requires_grad or p in covered) and partition.shape_of(p).numel()]
+
+    def is_outgrown(self) -> bool:
+        """Whether something trains that the running engine does not cover."""
+        if any(param.requires_grad for param in self._frozen):
+            return True
+        added = {param for optimizer in self.optimizers for param in parameters_of(optimizer)} - self.params
+        return bool(added) and not added.isdisjoint(self.module.parameters())
+
+    def start(
+        self, config: dict[str, Any], device: torch.device, params: Sequence[nn.Parameter], fp32_gradients: bool = False
+    ) -> None:
+        """Start an engine that trains `params`, in place of any that runs, and move the state to it."""
+        self._stop_engine(healthy=True)
+        self.attach()
+        self.engine = Engine(self.module, params, config, device, fp32_gradients)
+        self._frozen = [p for p in self.module.parameters() if p not in self.engine.shards and not p.requires_grad]
+        if params:
+            self.place_optimizer_state(self.masters)
+
+    def place_optimizer_state(self, masters: dict[Tensor, Tensor]) -> None:
+        """Cut `masters` and the optimizers' state, one tensor at a time, to what this rank holds under the engine."""
+        assert self.engine is not None
+        shards, device = self.engine.shards, self.engine.device
+        for param, master in list(masters.items()):
+            if param.dtype == torch.float32:
+                self.masters.pop(param, None)
+            elif param in shards:
+                shards[param].master.copy_(local(resharded(master, shards[param].split, device)))
+                self.masters.pop(param, None)
+            else:
+                self.masters[param] = resharded(master, self.split_of(param), device)
+        self.masters.update({p: shard.wrap(shard.master) for p, shard in shards.items() if p.dtype != torch.float32})
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                for param in filter(optimizer.state.__contains__, group["params"]):
+                    split = shards[param].split if param in shards else self._resting_split(param)
+                    place_state(optimizer.state[param], group, partition.shape_of(param), split, device)
+
+    def _resting_split(self, param: Tensor) -> Split | None:
+        assert self.engine is not None
+        replicated = any(shard.split is None for shard in self.engine.shards.values())
+        return None if replicated or param not in self.params else self.split_of(param)
+
+    def stop(self, *, healthy: bool, make_whole: bool) -> None:
+        """Stop the engine. Optimizer state stays sharded, and so do partitioned weights unless `make_whole`."""
+        if self.engine is not None:
+            for param in self.engine.shards:
+                param.grad = None
+            self.engine.pending = False
+        self._stop_engine(healthy)
+        self.masters = {param: master.to("cpu") for param, master in self.masters.items()}
+        if make_whole:
+            partition.make_whole(self.module)
+        else:
+            partition.leave_partitioned(self.module)
+
+    def _stop_engine(self, healthy: bool) -> None:
+        if healthy:
+            self.send_local_writes()
+        if self.engine is not None:
+            engine, self.engine = self.engine, None
+            engine.stop(healthy)
+        self.readable, self._unsent, self._kept_for_backward, self._frozen = set(), {}, [], []
+
+    def backward(self, run: Callable[[], None], *, sync: bool = True, scale: float | None = None) -> None:
+        assert self.engine is not None
+        self.require_present()
+        self.send_local_writes()
+        self.engine.backward(run, sync=sync, scale=scale)
+        self.readable = set(self.engine.shards) if sync else set()
+        while self._kept_for_backward:
+            partition.release(self._kept_for_backward.pop(), _UNTIL_BACKWARD)
+        if thawed := {param for param in self._frozen if param.requires_grad and param.grad is not None}:
+            raise ShardError(
+                f"{some(self.names(thawed))}: unfrozen for the first time inside a training step, which is too late "
+                "for the engine. Unfreeze before the step, for instance in on_train_batch_start."
+            )
+
+    def reduce_pending(self, scale: float | None) -> None:
+        """Finish a window whose last backward did not reduce."""
+        if self.engine is not None and self.engine.pending:
+            self.backward(lambda: None, scale=scale)
+
+    def require_present(self) -> None:
+        if self.parked:
+            raise ShardError("The training state is on the host. Leave `dszero.offloaded` before training goes on.")
+
+    def names(self, params: Iterable[Tensor]) -> list[str]:
+        wanted = set(params)
+        return [name for name, param in self.module.named_parameters() if param in wanted]
+
+    def split_of(self, param: Tensor) -> Split:
+        """This rank's slice of everything that belongs to `param`. What every rank holds whole is dealt out evenly."""
+        shard = self.engine.shards.get(param) if self.engine else None
+        return (shard and shard.split) or Split.even(partition.shape_of(param).numel(), ranks.world_size())
+
+    def weight(self, param: Tensor) -> Tensor:
+        """The module's own weight."""
+        if partition.is_partitioned(param) and not partition.is_held(param):
+            return partition.slices(param)
+        return param.data
+
+    def master(self, param: Tensor) -> Tensor:
+        """The weight at its full precision. It may be the storage itself, so it is not for writing."""
+        weight, master = self.weight(param), self.masters.get(param)
+        if master is None:
+            return weight
+        if not isinstance(master, ShardedTensor):
+            return merge_edits(master.to(weight.device), whole(weight))
+        merged = merge_edits(master.local.to(weight.device), local_part(weight, master.split))
+        return ShardedTensor(merged, master.split, master.shape)
+
+    def homes_of_weight(self, param: Tensor) -> list[Tensor]:
+        """Every tensor that a new value of the weight must reach."""
+        homes = (
+            [partition.slices(param), partition.gathered_copy(param)] if partition.is_partitioned(param) else [param]
+        )
+        return [
+            home if isinstance(home, ShardedTensor) else home.data
+            for home in (*homes, self.masters.get(param))
+            if home is not None
+        ]
+
+    @torch.no_grad()
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        """Copy without communication. The other ranks' slices of a whole target follow in `send_local_writes`."""
+        if isinstance(target, ShardedTensor):
+            target.local.copy_(local_part(value, target.split))
+        elif isinstance(value, ShardedTensor):
+            if not target.is_contiguous():
+                value = whole(value)
+                target.copy_(value)
+                return
+            local_part(target, value.split).copy_(value.local)
+            self._unsent[target.data_ptr()] = (target, value.split)
+        else:
+            target.copy_(value)
+
+    def send_local_writes(self) -> None:
+        unsent, self._unsent = self._unsent, {}
+        for target, split in unsent.values():
+            exchange(target, split)
+
+    @contextmanager
+    def gathered(self, modules: Sequence[nn.Module], params: Sequence[Tensor], grads: bool) -> Iterator[None]:
+        self.require_present()
+        self.send_local_writes()
+        holder = object()
+        partitioned = list(filter(partition.is_partitioned, params))
+        sharded = {p: p.grad for p in params if grads and isinstance(p.grad, ShardedTensor)}
+        with ExitStack() as scope:
+            for param in partitioned:
+                partition.hold(param, holder)
+                scope.callback(self._release, param, holder)
+            make_gradients_whole(sharded)
+            scope.callback(self._shard_gradients_again, sharded)
+            for module in modules if self.engine else ():
+                scope.enter_context(self.engine.layout.without_gathering(module))  # type: ignore[union-attr]
+            yield
+
+    def _release(self, param: Any, holder: object) -> None:
+        if self.in_step and torch.is_grad_enabled():  # The loss may depend on the whole weight.
+            param.ds_active_sub_modules.add(_UNTIL_BACKWARD)
+            self._kept_for_backward.append(param)
+        partition.release(param, holder)
+
+    def _shard_gradients_again(self, sharded: dict[Tensor, ShardedTensor]) -> None:
+        for param, gradient in sharded.items():
+            if param.grad is not None:
+                self.assign(gradient, param.grad)
+                set_gradient(param, gradient)

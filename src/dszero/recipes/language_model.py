@@ -1,0 +1,81 @@
+"""What the recipes' models share: the loss, the optimizer and sampling."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from torch import Tensor
+from typing_extensions import override
+
+from dszero.config.keys import AMOUNT, Kind
+from dszero.errors import raise_problems
+
+
+def require(section: str, **settings: tuple[Any, Kind]) -> None:
+    raise_problems(
+        f"{section}.{name}: {value!r} is not valid. Set it to {kind.name}."
+        for name, (value, kind) in settings.items()
+        if not kind.accepts(value)
+    )
+
+
+class LanguageModel(LightningModule, ABC):
+    """Predicts each token of a batch from those before it. `forward` gives the logits."""
+
+    context: int
+    """The most tokens that the model takes at once."""
+
+    def __init__(self, lr: float, weight_decay: float) -> None:
+        super().__init__()
+        require("model", lr=(lr, AMOUNT), weight_decay=(weight_decay, AMOUNT))
+        self.lr, self.weight_decay = lr, weight_decay
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]: ...
+
+    @abstractmethod
+    def decode(self, tokens: list[int]) -> str: ...
+
+    @override
+    def training_step(self, batch: Tensor) -> Tensor:
+        loss = self._loss(batch)
+        self.log("train_loss", loss, prog_bar=True)
+        return loss
+
+    @override
+    def validation_step(self, batch: Tensor) -> None:
+        self.log("val_loss", self._loss(batch), prog_bar=True, sync_dist=True)
+
+    def _loss(self, batch: Tensor) -> Tensor:
+        return F.cross_entropy(self(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())
+
+    @override
+    def configure_optimizers(self) -> Any:
+        params = [param for param in self.parameters() if param.requires_grad]
+        groups = [
+            {"params": [param for param in params if param.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [param for param in params if param.ndim <= 1], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, lr=self.lr, betas=(0.9, 0.95), fused=True)
+        steps = self.trainer.estimated_stepping_batches
+
+        def rate(step: int) -> float:
+            """A warm-up over the first twentieth, then a cosine down to a tenth."""
+            if not 0 < steps < math.inf:
+                return 1.0
+            return min((step + 1) / (steps / 20), 0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, rate), "interval": "step"}]
+
+    @torch.no_grad()
+    def sample(self, prompt: str, tokens: int, temperature: float = 0.7) -> str:
+        """`prompt`, and the model's continuation of it."""
+        self.eval()
+        text = self.encode(prompt or "\n")
+        for _ in range(tokens):
+            logits = self(torch.tensor([text[-self.context :]], device=self.device))[0, -1]
+            text.append(int(torch.multinomial((logits.float() / temperature).softmax(-1), 1)))
+        return self.decode(text)

@@ -1,0 +1,255 @@
+"""Weights, gradients and optimizer state, with one meaning at every stage and precision.
+
+`what` is "weight" (the fp32 master), "grad" (averaged over the ranks, and unscaled), or a key of the optimizer's
+state such as "exp_avg". Every rank must make the same calls, apart from reads with `local=True`.
+
+Under another strategy the functions act on the parameters as they are, so a callback can serve both.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dszero.engine import norms as _norms
+from dszero.engine import parking, partition, ranks
+from dszero.engine import sharded_tensor as _sharded
+from dszero.engine.gradients import set_gradient
+from dszero.engine.sharded_tensor import ShardedTensor
+from dszero.engine.twin import is_by_element
+from dszero.engine.view import ShardView, view_of
+from dszero.errors import ShardError, nearest
+
+__all__ = [
+    "ShardedTensor", "gathered", "held", "local_slice", "norm", "norms", "offloaded", "read", "shape", "shard",
+    "sharded", "state_bytes", "update_grads", "write",
+]  # fmt: skip
+
+Parameters = nn.Module | Tensor | Iterable[Tensor]
+
+
+def read(param: Tensor, what: str = "weight", local: bool = False, *, optimizer: Optimizer | None = None) -> Any:
+    """A copy of the whole tensor or, with `local`, of this rank's flat slice. Floating-point values come as fp32.
+
+    The gradient of a frozen or unused parameter is None. A counter such as "step" comes as it is.
+    """
+    view = view_of(param)
+    if view and not local:
+        view.send_local_writes()
+    value = _find(view, param, what, optimizer)
+    if not is_by_element(what, value, shape(param)):
+        return value.clone() if isinstance(value, Tensor) else value
+    part = _sharded.local(_cut(view, param, value)).reshape(-1) if local else _sharded.whole(value)
+    return part.detach().to(
+        torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype, copy=True
+    )
+
+
+def write(param: Tensor, what: str, value: Any, local: bool = False, *, optimizer: Optimizer | None = None) -> None:
+    """Set the whole tensor or, with `local`, this rank's flat slice. A weight reaches the master and the module.
+
+    A local write does not communicate. The ranks exchange such writes before the next step, read or checkpoint.
+    """
+    view = view_of(param)
+    current = _find(view, param, what, optimizer)
+    if what not in ("weight", "grad") and not is_by_element(what, current, shape(param)):
+        state = _state(view, param, what, optimizer)
+        state[what] = torch.as_tensor(value).to(current, copy=True) if isinstance(current, Tensor) else value
+        return
+    own = local_slice(param)
+    expected = torch.Size([own.stop - own.start]) if local else shape(param)
+    if not isinstance(value, Tensor) or value.shape != expected:
+        got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"Expected a tensor of shape {tuple(expected)} for {what!r}, got {got}.")
+    if what == "grad" and current is None:
+        if not param.requires_grad:
+            raise ShardError("This parameter is frozen, so it has no gradient to write. Unfreeze it first.")
+        device = view.engine.device if view and view.engine else param.device
+        set_gradient(param, current := torch.zeros(shape(param), dtype=param.dtype, device=device))
+    if view is None:
+        (param.data if what == "weight" else current).copy_(value.detach().view(shape(param)))
+        return
+    value = ShardedTensor(value.detach(), view.split_of(param), shape(param)) if local else value.detach()
+    for target in view.homes_of_weight(param) if what == "weight" else [current]:
+        view.assign(target, value)
+    if not local:
+        view.send_local_writes()
+
+
+def update_grads(params: Parameters, fn: Callable[..., Tensor | None], local: bool = False) -> None:
+    """Replace each gradient by `fn(grad)`, or by `fn(grad, param)` if `fn` needs two arguments.
+
+    `fn` may instead edit `grad` in place and return None. It sees one whole gradient at a time. If it works element
+    by element, pass `local=True`: it then sees this rank's slice, and nothing is gathered.
+    """
+    for param in _listed(params):
+        gradient = read(param, "grad", local)
+        if gradient is not None:
+            result = fn(gradient, param) if _needs_two_arguments(fn) else fn(gradient)
+            write(param, "grad", gradient if result is None else result, local)
+
+
+def norm(params: Parameters, what: str = "grad", order: float = 2, *, optimizer: Optimizer | None = None) -> Tensor:
+    """The norm over all elements of the parameters, from the shards, with one collective. Tied weights count once."""
+    found = [sharded(param, what, optimizer=optimizer) for param in _listed(params) if _may_have(param, what)]
+    return _norms.total_norm([tensor for tensor in found if tensor is not None], float(order))
+
+
+def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
+    """The norm of each tensor, sharded or whole, with one collective. Order 0 counts the non-zero elements."""
+    return _norms.norms(tensors, float(order))
+
+
+def sharded(param: Tensor, what: str = "weight", *, optimizer: Optimizer | None = None) -> Any:
+    """Like `read`, but as a `ShardedTensor`, without communication and, where possible, without a copy.
+
+    It may be the live state, so do not edit it. Element-wise maths on it gives further `ShardedTensor`s, which `write`
+    and `norms` take, and which a checkpoint stores from a callback's `state_dict`.
+    """
+    view = view_of(param)
+    value = _find(view, param, what, optimizer)
+    return _cut(view, param, value) if is_by_element(what, value, shape(param)) else value
+
+
+def shard(value: Tensor, like: Tensor) -> Tensor:
+    """`value`, whole or sharded in any way, as an fp32 tensor that is sharded as the parameter `like` is now."""
+    view = view_of(like)
+    split = view.split_of(like) if view else None
+    device = view.engine.device if view and view.engine else like.device
+    if isinstance(value, ShardedTensor) and (value.split, value.device, value.dtype) == (split, device, torch.float32):
+        return value
+    if split is None and type(value) is Tensor:
+        return value.to(device, torch.float32)
+    return _sharded.resharded(value, split, device, torch.float32)
+
+
+def held(tensor: Tensor) -> Tensor:
+    """The ordinary tensor with what this rank holds of `tensor`: its flat slice, or all of one that is not sharded."""
+    return _sharded.local(tensor)
+
+
+def shape(param: Tensor) -> torch.Size:
+    """The parameter's true shape. At stage 3, `param.shape` is `(0,)` outside its module's forward."""
+    return partition.shape_of(param)
+
+
+def local_slice(param: Tensor) -> slice:
+    """The elements of the flattened parameter that are this rank's. The ranks' slices cover it exactly once."""
+    view = view_of(param)
+    return view.split_of(param).of(ranks.rank()) if view else slice(0, param.numel())
+
+
+def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, int]:
+    """The bytes of "weights", "gradients" and "optimizer" state, fp32 masters included, that this rank holds now."""
+    params = list(module.parameters())
+    view = view_of(params[0]) if params else None
+    states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
+    kinds = {
+        "weights": [view.weight(param) if view else param for param in params],
+        "gradients": [param.grad for param in params],
+        "optimizer": [*states, *(view.masters.values() if view else ())],
+    }
+    return {
+        kind: sum(_sharded.local(t).nbytes for t in tensors if isinstance(t, Tensor) and not t.is_sparse)
+        for kind, tensors in kinds.items()
+    }
+
+
+@contextmanager
+def gathered(module: Parameters, grads: bool = False) -> Iterator[None]:
+    """Make `p.data`, and with `grads` also `p.grad`, ordinary whole tensors, and write edits back on exit.
+
+    Every rank must enter, and make the same edits. Inside, the module runs without the other ranks.
+    """
+    params = _listed(module)
+    view = view_of(params[0]) if params else None
+    if view is None:
+        yield
+        return
+    for param in params if grads else ():
+        _require_gradient(view, param)
+    with view.gathered([module] if isinstance(module, nn.Module) else [], params, grads):
+        yield
+
+
+@contextmanager
+def offloaded(trainer: Any, include: str | Iterable[str] = ("optimizer", "master", "gradients")) -> Iterator[None]:
+    """Move state to the host, to free the device for generation or evaluation, and bring it back on exit.
+
+    `include` names any of "optimizer", "master", "gradients" and "weights". Without its weights the module cannot run.
+    """
+    kinds = [include] if isinstance(include, str) else list(include)
+    if unknown := [kind for kind in kinds if kind not in parking.KINDS]:
+        raise ValueError(f"Cannot offload {unknown[0]!r}. Choose from {', '.join(parking.KINDS)}.")
+    view = getattr(trainer.strategy, "shard_view", None)
+    if view is None:
+        raise ShardError("dszero.offloaded needs a Trainer that is running with the dszero strategy.")
+    with parking.parked(view, kinds):
+        yield
+
+
+def _listed(params: Parameters) -> list[Tensor]:
+    if isinstance(params, nn.Module):
+        return list(params.parameters())
+    return [params] if isinstance(params, Tensor) else list(dict.fromkeys(params))
+
+
+def _cut(view: ShardView | None, param: Tensor, value: Tensor) -> Tensor:
+    if view is None or isinstance(value, ShardedTensor):
+        return value
+    split = view.split_of(param)
+    return ShardedTensor(_sharded.local_part(value.to_dense(), split), split, value.shape)
+
+
+def _find(view: ShardView | None, param: Tensor, what: str, optimizer: Optimizer | None) -> Any:
+    if what == "weight":
+        return view.master(param) if view else param.data
+    if what == "grad":
+        if view:
+            _require_gradient(view, param)
+        return param.grad
+    return _state(view, param, what, optimizer)[what]
+
+
+def _may_have(param: Tensor, what: str) -> bool:
+    """False for a frozen or unused parameter, when others have optimizer state."""
+    view = view_of(param)
+    if what in ("weight", "grad") or view is None:
+        return True
+    states = [optimizer.state for optimizer in view.optimizers]
+    return any(state.get(param) for state in states) or not any(states)
+
+
+def _require_gradient(view: ShardView, param: Tensor) -> None:
+    covered = view.engine is not None and param in view.engine.shards
+    if not (param in view.readable if covered else view.readable):
+        raise ShardError(
+            "Gradients are complete only between the last backward of an accumulation window and the optimizer's "
+            "step. Use on_before_optimizer_step or, in manual optimization, the lines between manual_backward and step."
+        )
+
+
+def _state(view: ShardView | None, param: Tensor, key: str, optimizer: Optimizer | None) -> dict[str, Any]:
+    optimizers = [optimizer] if optimizer else view.optimizers if view else []
+    states = [each.state[param] for each in optimizers if each.state.get(param)]
+    for state in states:
+        if key in state:
+            return state
+    known = ["weight", "grad", *(name for state in states for name in state)]
+    match = nearest(key, known)
+    hint = f"Did you mean {match!r}?" if match else "An optimizer makes its state at the parameter's first step."
+    raise ShardError(f"This parameter has no {key!r}, only {', '.join(known)}. {hint}")
+
+
+def _needs_two_arguments(fn: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(fn).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # A built-in, such as torch.sign, has no signature.
+        return False
+    return False

@@ -1,0 +1,1 @@
+"""Lightning's hooks, wired to the engine and the checkpoints."""

@@ -1,0 +1,124 @@
+"""What is wrong with a run before it starts. Each function yields problems for one `ConfigError`."""
+
+from collections.abc import Iterator
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
+from lightning.pytorch.plugins import MixedPrecision, Precision
+
+from dszero.checkpoint.full import AtomicCheckpointIO
+from dszero.config.memory import StateBytes, format_bytes
+from dszero.config.settings import Settings
+from dszero.config.validate import AUTO
+from dszero.engine import runtime
+from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine.probe import Probes
+from dszero.errors import some
+from dszero.trainer.facts import DTYPE_NAMES
+from dszero.trainer.replicas import ignored_by_ddp
+
+_HOST = torch.device("cpu")
+
+
+def trainer_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
+    if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
+        yield f"accelerator={device!r} is not supported. Use 'cuda' or 'cpu'."
+    plugin = type(trainer.precision_plugin)
+    for name in ("optimizer_step", "clip_gradients", "clip_grad_by_norm", "clip_grad_by_value"):
+        if getattr(plugin, name) not in (getattr(Precision, name), getattr(MixedPrecision, name)):
+            yield f"{plugin.__name__}.{name} would not run: dszero steps and clips the shards. Use the module's hooks."
+    if settings.checkpoint.format == "sharded" and not isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
+        yield (
+            f"checkpoint.format='sharded' would pass over the plugin {type(trainer.strategy.checkpoint_io).__name__}, "
+            "which writes from one rank. Remove the plugin, or use format='full'."
+        )
+
+
+def callback_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        name = type(callback).__name__
+        averages = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
+        if averages and LAYOUT_OF_STAGE[settings.stage].partitions_weights:
+            yield f"{name} needs whole weights, and stage=3 shards them. Use dszero.callbacks.ShardedEMA, or stage=2."
+        key = "gradient_accumulation_steps"
+        if isinstance(callback, GradientAccumulationScheduler) and settings.deepspeed.get(key, AUTO) != AUTO:
+            yield f'{settings.deepspeed.where(key)} conflicts with {name}. Set the key to "auto".'
+        if isinstance(callback, ModelCheckpoint) and settings.checkpoint.async_save:
+            if callback.save_last == "link":
+                yield "checkpoint.async_save would let save_last='link' point at nothing yet. Use save_last=True."
+            unique = not callback.filename or "{step" in callback.filename or "{epoch" in callback.filename
+            if not unique and callback.save_top_k not in (0, 1):
+                yield (
+                    f"checkpoint.async_save would let {name} reuse the name of a save that is still running. "
+                    "Put {step} in its filename."
+                )
+
+
+def model_problems(trainer: Trainer) -> Iterator[str]:
+    module = trainer.lightning_module
+    trained = {name: param for name, param in module.named_parameters() if param.requires_grad}
+    if not trained:
+        yield "No parameter of the module requires a gradient. Unfreeze one."
+    example = {param.dtype: name for name, param in reversed(trained.items())}
+    if len(example) > 1 or not example.keys() <= DTYPE_NAMES.keys():
+        found = ", ".join(f"{name} is {dtype}" for dtype, name in example.items())
+        yield f"The parameters that train must all be float32, bfloat16 or float16, but {found}. Cast them to one type."
+    for name, child in module.named_modules():
+        if (
+            isinstance(child, torch.nn.Embedding | torch.nn.EmbeddingBag)
+            and child.sparse
+            and child.weight.requires_grad
+        ):
+            yield f"{name}: sparse gradients cannot be sharded. Set sparse=False."
+    if ignored := ignored_by_ddp(module) & dict(module.named_parameters()).keys():
+        yield f"_ddp_params_and_buffers_to_ignore: parameters cannot differ by rank. Remove {some(sorted(ignored))}."
+
+
+def optimizer_problems(trainer: Trainer, settings: Settings, probes: Probes) -> Iterator[str]:
+    params = set(trainer.lightning_module.parameters())
+    for optimizer in trainer.optimizers:
+        name = type(optimizer).__name__
+        for group, probe in zip(optimizer.param_groups, probes.of(optimizer), strict=True):
+            own = [param for param in group["params"] if param in params and param.requires_grad]
+            if own and LAYOUT_OF_STAGE[settings.stage].partitions_state and not probe.by_element:
+                yield (
+                    f"stage={settings.stage} steps flat slices of the weights, and {name} does not work element by "
+                    "element. Use stage=0, or an optimizer such as AdamW or SGD."
+                )
+            elif any(param.dtype != torch.float32 for param in own) and not probe.runs_on_copies:
+                yield f"{name} cannot step fp32 copies of half-precision weights. Use a mixed precision, or 32-true."
+
+
+def memory_problems(trainer: Trainer, settings: Settings, state: StateBytes, gatherers: list[str]) -> Iterator[str]:
+    """`gatherers` names whatever asks for whole gradients."""
+    device, layout = trainer.strategy.root_device, LAYOUT_OF_STAGE[settings.stage]
+    to_come = state.on_a_rank(settings.stage, trainer.world_size).total - state.weights
+    if gatherers and (needed := gathering_bytes(settings, state)) > (free := runtime.free_bytes(device) - to_come):
+        yield (
+            f"gather_gradients: {some(gatherers)} needs {format_bytes(needed)} a rank for whole gradients, and "
+            f"{format_bytes(max(free, 0))} will be free. Set gather_gradients=False, and use dszero.tensors.norm, "
+            ".read and .update_grads, self.clip_gradients, or dszero.callbacks.GradientMonitor."
+        )
+    if settings.checkpoint.format == "full" and trainer.is_global_zero and trainer.checkpoint_callbacks:
+        copies = settings.checkpoint.async_save
+        with_optimizer = not all(getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks)
+        weights = state.gradients if settings.checkpoint.exclude_frozen else state.weights
+        needed = weights * (layout.partitions_weights or copies)
+        needed += state.optimizer * (with_optimizer and (layout.partitions_state or copies))
+        free = runtime.free_bytes(_HOST) - (to_come * trainer.num_devices if device == _HOST else 0)
+        if needed > max(free, 0):
+            yield (
+                f"checkpoint.format='full' gathers {format_bytes(needed)} on rank 0's host, where "
+                f"{format_bytes(max(free, 0))} will be free. Set checkpoint.format='sharded'."
+            )
+
+
+def gathering_bytes(settings: Settings, state: StateBytes) -> int:
+    """A hook that sees whole gradients sees whole weights too."""
+    return state.gradients + state.weights * LAYOUT_OF_STAGE[settings.stage].partitions_weights

@@ -1,0 +1,61 @@
+"""Reads the facts of a run off the Trainer, its loader and its model."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+
+from dszero.config.memory import StateBytes
+from dszero.config.resolve import Facts
+from dszero.engine.gradients import parameters_of
+from dszero.engine.partition import shape_of
+from dszero.engine.probe import Probes
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+def read_facts(trainer: Trainer, batch_size: int | None) -> Facts:
+    params = list(trainer.lightning_module.parameters())
+    leading = next((param for param in params if param.requires_grad), params[0] if params else None)
+    return Facts(
+        ranks=trainer.world_size,
+        precision=trainer.precision,
+        dtype="fp32" if leading is None else DTYPE_NAMES.get(leading.dtype, "fp32"),
+        parameters=sum(shape_of(param).numel() for param in params),
+        training=trainer.state.fn == TrainerFn.FITTING,
+        accumulation=trainer.accumulate_grad_batches,
+        clip_value=trainer.gradient_clip_val or 0.0,
+        clip_algorithm=getattr(trainer.gradient_clip_algorithm, "value", "norm"),
+        batch_size=batch_size,
+    )
+
+
+def batch_size_of(loaders: Any) -> int | None:
+    """A rank's batch, if the loaders tell it and agree on it."""
+    combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
+    sizes = {
+        getattr(getattr(loader, "batch_sampler", None), "batch_size", getattr(loader, "batch_size", None))
+        for loader in combined.flattened
+    }
+    size = sizes.pop() if len(sizes) == 1 else None
+    return size if isinstance(size, int) else None
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(shape_of(param).numel() * param.element_size() for param in module.parameters())
+
+
+def state_bytes(trainer: Trainer, probes: Probes) -> StateBytes:
+    """Of the whole model, once every optimizer has stepped."""
+    module = trainer.lightning_module
+    trained = [param for param in module.parameters() if param.requires_grad]
+    slots = {param: probes.slots(each) for each in trainer.optimizers for param in parameters_of(each)}
+    return StateBytes(
+        weights=weight_bytes(module),
+        gradients=sum(shape_of(param).numel() * param.element_size() for param in trained),
+        optimizer=sum(shape_of(p).numel() * 4 * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained),
+    )

@@ -1,0 +1,201 @@
+"""One call of fit, validate, test or predict: its checks, and the life of its engine."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+from unittest import mock
+
+import torch
+from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import BaseFinetuning
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dszero.config.memory import format_bytes
+from dszero.config.resolve import BATCH_KEYS, batch_entries, conflicts, resolve
+from dszero.config.settings import Settings
+from dszero.config.validate import AUTO
+from dszero.engine import partition, ranks, runtime
+from dszero.engine.gradients import parameters_of
+from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine.probe import Probes
+from dszero.engine.view import ShardView
+from dszero.errors import ConfigError, raise_problems, some
+from dszero.trainer import checks, replicas
+from dszero.trainer.facts import batch_size_of, read_facts, state_bytes, weight_bytes
+from dszero.trainer.file_sections import set_up_optimizers
+from dszero.trainer.stepper import Stepper
+
+_HOST = torch.device("cpu")
+
+
+class Run:
+    def __init__(self, trainer: Trainer, settings: Settings, view: ShardView) -> None:
+        self.trainer, self.settings, self.view = trainer, settings, view
+        self.module, self.device = trainer.lightning_module, trainer.strategy.root_device
+        self.training = trainer.state.fn == TrainerFn.FITTING
+        self.config: dict[str, Any] | None = None
+        self.stepper: Stepper | None = None
+        self.is_whole = False
+        """Whether partitioned weights are held whole for the evaluation that is running."""
+        self._partitions_weights = LAYOUT_OF_STAGE[settings.stage].partitions_weights
+        self._probes = Probes(self.device)
+        self._batch_size: int | None = None
+        self._buffers_are_due = self.training
+        self._while_running, self._while_evaluating = ExitStack(), ExitStack()
+
+    def set_up(self) -> None:
+        """Bring the module to its device and check the run. The engine starts later, so that the hooks in between,
+        such as the model summary's, see ordinary weights."""
+        trainer, module = self.trainer, self.module
+        if not self._partitions_weights:
+            partition.make_whole(module)
+        trainer.precision_plugin.convert_module(module)
+        self._move_to_device()
+        replicas.broadcast_weights(module)
+        replicas.broadcast_buffers(module)
+        self.view.attach()
+
+        problems = list(checks.trainer_problems(trainer, self.settings))
+        if self.training:
+            self.stepper = Stepper(trainer, self.settings, self.view)
+            self._batch_size = self._early_batch_size()
+            problems += set_up_optimizers(trainer, self.settings.deepspeed)
+            problems += checks.callback_problems(trainer, self.settings)
+            problems += self._training_problems()
+        self._raise([*conflicts(self.settings, read_facts(trainer, self._batch_size)), *problems])
+        if self.stepper:
+            scope = self._while_running
+            scope.enter_context(
+                mock.patch.object(trainer.precision_plugin, "clip_gradients", self.stepper.clip_gradients)
+            )
+            if self._partitions_weights:
+                scope.enter_context(mock.patch.object(BaseFinetuning, "filter_on_optimizer", staticmethod(_not_yet_in)))
+
+    def _move_to_device(self) -> None:
+        if not self._partitions_weights or self.device == _HOST or self._fits(self.device):
+            self.module.to(self.device)
+            return
+        params = set(self.module.parameters())
+        self.module._apply(lambda tensor: tensor if tensor in params else tensor.to(self.device))
+        _update_properties(self.module, self.device, None)
+
+    def _fits(self, device: torch.device) -> bool:
+        """Whether every rank has room for whole weights, and as much again to work in."""
+        sharers = self.trainer.num_devices if device == _HOST else 1
+        return not ranks.any_rank(2 * weight_bytes(self.module) * sharers > runtime.free_bytes(device))
+
+    def _early_batch_size(self) -> int | None:
+        source = self.trainer.fit_loop._data_source
+        stated = any(self.settings.deepspeed.get(key, AUTO) != AUTO for key in BATCH_KEYS)
+        # Calling the user's hook an extra time is worth it only to check a number. `announce` sets the true size.
+        return batch_size_of(source.dataloader()) if stated or not source.is_module() else 1
+
+    def _training_problems(self) -> list[str]:
+        assert self.stepper is not None
+        state = state_bytes(self.trainer, self._probes)
+        return [
+            *checks.model_problems(self.trainer),
+            *checks.optimizer_problems(self.trainer, self.settings, self._probes),
+            *(
+                ()
+                if self.view.engine
+                else checks.memory_problems(self.trainer, self.settings, state, self.stepper.gatherers)
+            ),
+        ]
+
+    def _raise(self, problems: Iterable[str]) -> None:
+        raise_problems(problem for own in ranks.from_all(list(problems)) for problem in own)
+
+    def ensure_engine(self) -> None:
+        """Start the engine, or start it anew if more trains than it covers. Evaluation needs one only to gather."""
+        view = self.view
+        outgrown = view.engine is not None and self.training and view.is_outgrown()
+        if self.training and (outgrown or not all(map(self._probes.is_known, view.optimizers))):
+            self._raise(self._training_problems())
+        if outgrown or (view.engine is None and (self.training or self._partitions_weights)):
+            facts = read_facts(self.trainer, self._batch_size)
+            if self.training or facts.parameters:
+                self.config = resolve(self.settings, facts)
+                fp32_gradients = self.settings.deepspeed.get("data_types.grad_accum_dtype") == "fp32"
+                params = view.trainable() if self.training else []
+                view.start(self.config, self.device, params, fp32_gradients and facts.dtype != "fp32")
+
+    def announce(self) -> None:
+        """Now that the training loader exists, complete the config and print the summary."""
+        assert self.view.engine is not None and self.stepper is not None
+        self._batch_size = batch_size_of(self.trainer.fit_loop._combined_loader)
+        facts, stage = read_facts(self.trainer, self._batch_size), self.settings.stage
+        self._raise(conflicts(self.settings, facts))
+        self.view.engine.set_batch_size(batch_entries(facts))
+        whole = state_bytes(self.trainer, self._probes)
+        held = whole.on_a_rank(stage, facts.ranks)
+        batch = batch_entries(facts)["train_batch_size"] if facts.batch_size else "unknown"
+        parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(held).items())
+        rank_zero_info(
+            f"dszero: ZeRO stage {stage}, {facts.ranks} {self.device.type} rank{'s' * (facts.ranks > 1)}, "
+            f"precision {facts.precision}, global batch {batch}\n"
+            f"dszero: {format_bytes(held.total)} of state a rank ({parts})"
+        )
+        if self.stepper.gatherers:
+            rank_zero_info(
+                f"dszero: gradients are made whole for {some(self.stepper.gatherers)}, which gathers "
+                f"{format_bytes(checks.gathering_bytes(self.settings, whole))} on each rank at every step. "
+                "To save that, use dszero.tensors and set gather_gradients=False."
+            )
+
+    def before_step(self) -> None:
+        self.view.send_local_writes()
+        if self._buffers_are_due:
+            replicas.broadcast_buffers(self.module)
+        # DDP's rule: rank 0's buffers go out before the forward that follows one whose gradients were averaged.
+        averaged = self.stepper is not None and self.stepper.sync and self.module.automatic_optimization
+        self._buffers_are_due = averaged and torch.is_grad_enabled()
+
+    def begin_evaluation(self, batches: list[int | float]) -> None:
+        """A forward on partitioned weights needs every rank, but the ranks may not have equally many batches."""
+        self.ensure_engine()
+        if self.view.engine is None or not self._partitions_weights or ranks.world_size() == 1:
+            return
+        counts = ranks.from_all(batches)
+        uneven = any(count != batches for count in counts)
+        if (uneven or math.inf in batches) and self._fits(self.device):
+            self._while_evaluating.enter_context(
+                self.view.gathered([self.module], list(self.module.parameters()), False)
+            )
+            self.is_whole = True
+        elif uneven:
+            raise ConfigError(
+                f"stage=3 needs as many batches on each rank when the model does not fit on one, but they have "
+                f"{some(map(str, counts))}. Pad the data set to a multiple of the global batch."
+            )
+
+    def end_evaluation(self) -> None:
+        self.is_whole = False
+        self._while_evaluating.close()
+
+    def stop(self, healthy: bool) -> None:
+        """`healthy` is false where the other ranks cannot be waited for."""
+        self.end_evaluation()
+        self._while_running.close()
+        healthy = healthy or ranks.world_size() == 1
+        partitioned = any(map(partition.is_partitioned, self.module.parameters()))
+        make_whole = partitioned and healthy and self._fits(_HOST)
+        self.view.stop(healthy=healthy, make_whole=make_whole)
+        if partitioned and healthy and not make_whole:
+            rank_zero_warn(
+                f"The model's {format_bytes(weight_bytes(self.module))} of weights are too much for each rank to hold "
+                "on the host, so they stay sharded. The Trainer can still fit, evaluate and save it, but a plain "
+                "forward will raise, and state_dict() holds slices."
+            )
+
+
+def _not_yet_in(optimizer: Optimizer, params: Iterable[Tensor]) -> list[Tensor]:
+    """Lightning compares parameters by value, and all partitioned ones look alike."""
+    present = set(parameters_of(optimizer))
+    return [param for param in params if param not in present]

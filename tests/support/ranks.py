@@ -1,0 +1,100 @@
+"""Real ranks on loopback. Starting them takes seconds, so one set of processes serves many tests."""
+
+import gc
+import importlib
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+SECONDS_A_CALL = 120
+_SECONDS_AFTER_A_FAILURE = 3
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["dszero", "torch._dynamo"])
+
+
+def devices(count):
+    """A GPU for each rank. Ranks that must share one talk over gloo, since NCCL refuses them."""
+    gpus = torch.cuda.device_count()
+    return [torch.device("cuda", rank % gpus) if gpus else torch.device("cpu") for rank in range(count)]
+
+
+class RankFailure(Exception):
+    pass
+
+
+class Ranks:
+    def __init__(self, count, seconds=SECONDS_A_CALL):
+        self.count, self.seconds, self._processes, self._pipes = count, seconds, [], []
+
+    def run(self, function, *args, **kwargs):
+        """Call a module-level function on every rank, and return what each returned."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send((function.__module__, function.__name__, args, kwargs))
+        results, failures, deadline = {}, [], time.monotonic() + self.seconds
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                failures.append(f"Ranks {[self._pipes.index(pipe) for pipe in waiting]} did not finish in time.")
+                break
+            for pipe in ready:
+                try:
+                    failure, results[pipe] = pipe.recv()
+                except (EOFError, ConnectionError):
+                    failure, results[pipe] = "The process died.", None
+                if failure:
+                    failures.append(f"Rank {self._pipes.index(pipe)}: {failure}")
+                    deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
+        if failures:
+            self.stop()
+            raise RankFailure("\n".join(failures))
+        return [results[pipe] for pipe in self._pipes]
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.count):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, self.count, self._folder.name, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def stop(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._pipes = [], []
+
+
+def _serve(rank, count, folder, pipe):
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.simplefilter("ignore")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(devices(count)[rank])
+    backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
+    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=SECONDS_A_CALL), count, rank)
+    gc.freeze()  # Each engine's stop collects garbage, which is slow among all that the imports made.
+    while True:
+        module, name, args, kwargs = pipe.recv()
+        try:
+            pipe.send((None, getattr(importlib.import_module(module), name)(*args, **kwargs)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
