@@ -15,6 +15,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from dszero.engine.runtime import import_deepspeed
+
 SECONDS_A_CALL = 120
 _SECONDS_AFTER_A_FAILURE = 3
 
@@ -91,6 +93,7 @@ def _serve(rank, count, folder, pipe):
         torch.cuda.set_device(devices(count)[rank])
     backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=SECONDS_A_CALL), count, rank)
+    import_deepspeed(devices(count)[rank])
     gc.freeze()  # Each engine's stop collects garbage, which is slow among all that the imports made.
     while True:
         module, name, args, kwargs = pipe.recv()

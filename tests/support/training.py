@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import dszero
 from tests.support.ranks import devices
@@ -78,7 +78,10 @@ def dataset(samples):
 
 def loader(stage, batches=3):
     """The same global batches on any number of ranks."""
-    return DataLoader(dataset(batches * GLOBAL_BATCH), GLOBAL_BATCH // (1 if stage == ALONE else dist.get_world_size()))
+    data = dataset(batches * GLOBAL_BATCH)
+    if stage == ALONE:
+        return DataLoader(data, GLOBAL_BATCH)
+    return DataLoader(data, GLOBAL_BATCH // dist.get_world_size(), sampler=DistributedSampler(data, shuffle=False))
 
 
 def device():

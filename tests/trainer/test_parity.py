@@ -1,5 +1,6 @@
 """The promise: the results of DDP."""
 
+import contextlib
 import itertools
 
 import lightning as L
@@ -165,7 +166,7 @@ def test_element_wise_optimizers(stage, name):
     assert_trains_as(DDP, stage, lambda: Optimized(name, **OPTIMIZERS[name]))
 
 
-@pytest.mark.parametrize(("name", "arguments"), [("Adafactor", {}), ("LBFGS", {"lr": 0.1, "max_iter": 2})])
+@pytest.mark.parametrize(("name", "arguments"), [("Adafactor", {}), ("LBFGS", {"lr": 0.5, "max_iter": 3})])
 def test_stage_0_takes_any_optimizer(name, arguments):
     assert_trains_as(DDP, 0, lambda: Optimized(name, **arguments), max_epochs=1, batches=2)
 
@@ -311,8 +312,12 @@ class ForeignWeight(Net):
 
 
 class WeightPenalty(Net):
+    gathers = True
+
     def training_step(self, batch, batch_idx):
-        return self.loss(batch) + 0.01 * sum(param.square().sum() for param in self.parameters())
+        with dszero.gathered(self) if self.gathers else contextlib.nullcontext():
+            penalty = sum(param.square().sum() for param in self.parameters())
+        return self.loss(batch) + 0.01 * penalty
 
 
 @every_stage
@@ -321,6 +326,13 @@ class WeightPenalty(Net):
 )
 def test_unusual_steps(stage, kind):
     assert_trains_as(DDP, stage, kind)
+
+
+def test_stage_3_refuses_a_loss_on_weights_that_are_not_gathered():
+    model = WeightPenalty()
+    model.gathers = False
+    with pytest.raises(dszero.ShardError, match=r"`square` needs a whole tensor.*dszero\.gathered"):
+        fit(3, model)
 
 
 ENGINE_SETTINGS = [

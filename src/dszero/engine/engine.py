@@ -158,6 +158,8 @@ class Engine:
                 self._update(optimizer, groups, gradients, kwargs)
 
         others = {param: param.grad for param in self.shards if param.grad is not None}  # The engine clears them all.
+        for param in others:
+            param.grad = None
         self.layout.follow_edits()
         self.deepspeed.set_gradient_accumulation_boundary(True)
         self._twin.update = update

@@ -24,7 +24,7 @@ def parked(view: ShardView, kinds: Collection[str]) -> Iterator[None]:
     view.send_local_writes()
     copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
     moved: list[tuple[Tensor, Tensor]] = []
-    view.parked = True
+    view.parked = kinds
     try:
         with torch.inference_mode(False):
             for tensor in _tensors(view, kinds):
@@ -48,7 +48,7 @@ def parked(view: ShardView, kinds: Collection[str]) -> Iterator[None]:
             storage.copy_(host)
         for tensor, data in moved:
             tensor.data = data
-        view.parked = False
+        view.parked = ()
 
 
 def _tensors(view: ShardView, kinds: Collection[str]) -> list[Tensor]:

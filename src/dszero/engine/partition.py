@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dszero.engine import ranks
+from dszero.engine import absent, ranks
 from dszero.engine.sharded_tensor import ShardedTensor, local_part, whole
 from dszero.engine.split import Split
-from dszero.errors import ShardError
 
 _METHODS_OF_ZERO3 = {
     "aligned_size", "all_gather", "all_gather_coalesced", "convert_to_zero_parameters", "is_external_param", "item",
@@ -40,6 +39,9 @@ def slices(param: Any) -> ShardedTensor:
     if known is None or (known.dtype, known.device) != (storage.dtype, storage.device):
         param.ds_slices = ShardedTensor(storage, split, param.ds_shape)
     param.ds_slices.local = storage
+    if param.ds_persist and param.ds_status.name == "AVAILABLE":
+        # A small weight stays whole between steps, and that is the copy which an edit in place has reached.
+        storage.copy_(param.data.reshape(-1)[own])
     return param.ds_slices
 
 
@@ -69,8 +71,10 @@ def release(param: Any, holder: Hashable) -> None:
         param.partition()
 
 
-def add_state_dict_hooks(module: nn.Module) -> None:
-    """Without these, `state_dict` gives empty tensors and `load_state_dict` refuses every shape."""
+def protect(module: nn.Module) -> None:
+    """Without this, the user's code and `state_dict` see empty tensors, and `load_state_dict` refuses every shape."""
+    for param in filter(is_partitioned, module.parameters()):
+        absent.guard(param, slices)
     _remove_hooks(module)
     for owner in _owners(module):
         owner._register_state_dict_hook(_show_slices)
@@ -78,16 +82,11 @@ def add_state_dict_hooks(module: nn.Module) -> None:
         owner.register_load_state_dict_post_hook(_release_after_loading)
 
 
-def leave_partitioned(module: nn.Module) -> None:
-    """With no engine to gather the weights, a forward would compute on empty tensors."""
-    for owner in _owners(module):
-        owner.register_forward_pre_hook(_refuse_forward)
-
-
 def make_whole(module: nn.Module) -> None:
     """Turn the module's parameters into ordinary ones on the host, one at a time. Every rank must call this."""
     _remove_hooks(module)
     for param in filter(is_partitioned, module.parameters()):
+        absent.unguard(param)
         param.data = whole(slices(param)).to("cpu", param.dtype)
         for name in [name for name in vars(param) if name.startswith("ds_") or name in _METHODS_OF_ZERO3]:
             delattr(param, name)
@@ -119,22 +118,13 @@ def _release_after_loading(module: nn.Module, _: Any) -> None:
         release(param, _WHILE_LOADING)
 
 
-def _refuse_forward(module: nn.Module, _: Any) -> None:
-    if not all(map(is_held, _own(module).values())):
-        raise ShardError(
-            "This module's weights are still sharded over the ranks. Run it through the Trainer's validate, test or "
-            "predict, or inside `with dszero.gathered(module):` on every rank."
-        )
-
-
 def _remove_hooks(module: nn.Module) -> None:
-    ours = (_show_slices, _hold_for_loading, _release_after_loading, _refuse_forward)
+    ours = (_show_slices, _hold_for_loading, _release_after_loading)
     for owner in _owners(module):
         for hooks in (
             owner._state_dict_hooks,
             owner._load_state_dict_pre_hooks,
             owner._load_state_dict_post_hooks,
-            owner._forward_pre_hooks,
         ):
             for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in ours]:
                 del hooks[key]

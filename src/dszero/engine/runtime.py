@@ -1,4 +1,4 @@
-"""Imports DeepSpeed for a device, and starts it without noise, native builds or lasting changes to the process."""
+"""Imports DeepSpeed for a device, and starts it without noise or native builds."""
 
 import logging
 import os
@@ -25,6 +25,9 @@ def import_deepspeed(device: torch.device) -> Any:
     if get_accelerator().device_name() != device.type:
         chosen = cpu_accelerator.CPU_Accelerator if device.type == "cpu" else cuda_accelerator.CUDA_Accelerator
         set_accelerator(chosen())
+    if device.type == "cpu":
+        # DeepSpeed refuses fp16 where the CPU has no fast path for it; torch and DDP run it.
+        get_accelerator().is_fp16_supported = lambda: True
     return deepspeed
 
 
@@ -43,10 +46,6 @@ def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
         scope.enter_context(mock.patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False))
         # It would cast frozen weights to the type of those that train.
         scope.enter_context(mock.patch.object(deepspeed.DeepSpeedEngine, "_cast_module_mixed_precision", _nothing))
-        if device.type == "cpu":
-            # DeepSpeed refuses fp16 where the CPU has no fast path for it; torch and DDP run it.
-            accelerator = deepspeed.get_accelerator()
-            scope.enter_context(mock.patch.object(accelerator, "is_fp16_supported", lambda: True))
         if "log_level" not in config:
             logger = logging.getLogger("DeepSpeed")
             logger.addFilter(_is_error)

@@ -31,6 +31,9 @@ class ShardedTensor(Tensor):
 
     @staticmethod
     def __new__(cls: type["ShardedTensor"], local: Tensor, split: Split, shape: Sequence[int]) -> "ShardedTensor":
+        if torch.is_inference_mode_enabled():  # torch cannot make an inference tensor a view of an ordinary one.
+            with torch.inference_mode(False):
+                return cls(local, split, shape)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
         self.local, self.split = local, split
         return self
@@ -51,7 +54,7 @@ class ShardedTensor(Tensor):
             and (target is None or isinstance(target, cls))
             and all(operand.split == model.split for operand in operands if isinstance(operand, cls))
         ):
-            _refuse(func.overloadpacket.__name__)
+            refuse(func.overloadpacket.__name__)
 
         def own_part(operand: Tensor) -> Tensor:
             if isinstance(operand, cls):
@@ -75,11 +78,11 @@ class ShardedTensor(Tensor):
         )
 
 
-def _refuse(operation: str) -> NoReturn:
+def refuse(operation: str) -> NoReturn:
     raise ShardError(
-        f"`{operation}` needs a whole tensor, and this rank holds a slice of it. Use dszero.tensors.read, .norm or "
-        ".write, self.clip_gradients, or `with dszero.gathered(module, grads=True):`. To keep p.grad whole after "
-        "every backward, set DSZeroStrategy(gather_gradients=True)."
+        f"`{operation}` needs a whole tensor, and this rank holds a slice of it. Run it on every rank inside "
+        "`with dszero.gathered(module):`, with grads=True for gradients, or use dszero.tensors.read, .norm and .write, "
+        "or self.clip_gradients. To keep p.grad whole after every backward, set gather_gradients=True."
     )
 
 

@@ -5,7 +5,7 @@ an ordinary tensor or a `ShardedTensor`. All of them outlive the engine, so a ch
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -45,7 +45,8 @@ class ShardView:
         """The parameters whose gradient is complete, and not yet spent by a step."""
         self.keeps_gradients_whole = False
         self.in_step = False
-        self.parked = False
+        self.parked: Collection[str] = ()
+        """The kinds of state that are on the host."""
         self._frozen: list[nn.Parameter] = []
         self._unsent: dict[int, tuple[Tensor, Split]] = {}
         self._kept_for_backward: list[Tensor] = []
@@ -114,8 +115,6 @@ class ShardView:
         self.masters = {param: master.to("cpu") for param, master in self.masters.items()}
         if make_whole:
             partition.make_whole(self.module)
-        else:
-            partition.leave_partitioned(self.module)
 
     def _stop_engine(self, healthy: bool) -> None:
         if healthy:
@@ -146,7 +145,7 @@ class ShardView:
 
     def require_present(self) -> None:
         if self.parked:
-            raise ShardError("The training state is on the host. Leave `dszero.offloaded` before training goes on.")
+            raise ShardError("The training state is on the host. Leave `dszero.offloaded` first.")
 
     def names(self, params: Iterable[Tensor]) -> list[str]:
         wanted = set(params)
@@ -206,7 +205,8 @@ class ShardView:
 
     @contextmanager
     def gathered(self, modules: Sequence[nn.Module], params: Sequence[Tensor], grads: bool) -> Iterator[None]:
-        self.require_present()
+        if "weights" in self.parked or (grads and "gradients" in self.parked):
+            self.require_present()
         self.send_local_writes()
         holder = object()
         partitioned = list(filter(partition.is_partitioned, params))

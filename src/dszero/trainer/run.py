@@ -10,18 +10,14 @@ from unittest import mock
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import BaseFinetuning
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import Tensor
-from torch.optim import Optimizer
 
 from dszero.config.memory import format_bytes
 from dszero.config.resolve import BATCH_KEYS, batch_entries, conflicts, resolve
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
 from dszero.engine import partition, ranks, runtime
-from dszero.engine.gradients import parameters_of
 from dszero.engine.layouts import LAYOUT_OF_STAGE
 from dszero.engine.probe import Probes
 from dszero.engine.view import ShardView
@@ -74,8 +70,6 @@ class Run:
             scope.enter_context(
                 mock.patch.object(trainer.precision_plugin, "clip_gradients", self.stepper.clip_gradients)
             )
-            if self._partitions_weights:
-                scope.enter_context(mock.patch.object(BaseFinetuning, "filter_on_optimizer", staticmethod(_not_yet_in)))
 
     def _move_to_device(self) -> None:
         if not self._partitions_weights or self.device == _HOST or self._fits(self.device):
@@ -193,9 +187,3 @@ class Run:
                 "on the host, so they stay sharded. The Trainer can still fit, evaluate and save it, but a plain "
                 "forward will raise, and state_dict() holds slices."
             )
-
-
-def _not_yet_in(optimizer: Optimizer, params: Iterable[Tensor]) -> list[Tensor]:
-    """Lightning compares parameters by value, and all partitioned ones look alike."""
-    present = set(parameters_of(optimizer))
-    return [param for param in params if param not in present]

@@ -22,6 +22,8 @@ _ADDED_TO_MODULES = {
     "ds_external_parameters", "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_model_granularity",
     "ds_recompute_parameters",
 }  # fmt: skip
+_PINNED = -2
+"""Stands among the ids of the modules that use a parameter."""
 
 
 class Partitioned(Layout):
@@ -36,14 +38,17 @@ class Partitioned(Layout):
         for param in root.parameters():
             param.ds_tensor.data = param.ds_tensor.data.to(device, param.dtype)  # type: ignore[attr-defined]
             param.data = param.data.to(device)
-        partition.add_state_dict_hooks(root)
+        partition.protect(root)
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
         self.zero = zero = engine.optimizer
         self.gatherer = zero.parameter_offload if params else zero
         self._paused: list[set[nn.Module]] = []
+        self._pinned: set[Any] = set()
+        self._graph_is_kept = False
         self._mend_gathering()
+        self._mend_repeated_backward()
         self._handles = [handle for module in (engine.module, *engine.module.children()) for handle in _box(module)]
         for param in engine.module.parameters():
             param.ds_prefetches = engine.module.ds_inflight_param_registry
@@ -80,6 +85,21 @@ class Partitioned(Layout):
         gatherer.pre_sub_module_forward_function = mended(gatherer.pre_sub_module_forward_function, stack.append)
         gatherer.post_sub_module_forward_function = mended(gatherer.post_sub_module_forward_function, lambda _: None)
 
+    def _mend_repeated_backward(self) -> None:
+        """The engine gathers for one backward a forward, so weights stay whole if a backward keeps its graph."""
+        from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+
+        gather = self.gatherer.pre_sub_module_backward_function
+
+        def gather_and_pin(module: nn.Module) -> None:
+            gather(module)
+            self._graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+            for param in iter_params(module, vars(module).get("_z3_leaf", False)) if self._graph_is_kept else ():
+                param.ds_active_sub_modules.add(_PINNED)
+                self._pinned.add(param)
+
+        self.gatherer.pre_sub_module_backward_function = gather_and_pin
+
     def _mend_step(self) -> None:
         """The gradients are in `p.grad`, so the engine's step has none to fill in, copy, measure or scale."""
         zero = self.zero
@@ -102,6 +122,7 @@ class Partitioned(Layout):
     @override
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
         self.zero.clear_backward_seen_flag()
+        self._graph_is_kept = False
         self.zero._coalesce_grad_reduction = False
         in_place = {p for p, grad in held.items() if grad.numel() and grad.data_ptr() == self._gradients[p].data_ptr()}
         # The engine adds to the buffers of these parameters, and overwrites the others'.
@@ -119,7 +140,15 @@ class Partitioned(Layout):
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
         self.zero._coalesce_grad_reduction = True
+        while self._pinned and not self._graph_is_kept:
+            partition.release(self._pinned.pop(), _PINNED)
         return {param: self._gradients[param] for param in params}
+
+    @override
+    def follow_edits(self) -> None:
+        for param in self.gatherer.persistent_parameters:
+            partition.slices(param)
+        super().follow_edits()
 
     @override
     @contextmanager
@@ -135,6 +164,7 @@ class Partitioned(Layout):
         for param in self.engine.module.parameters():
             if healthy:
                 partition.gathered_copy(param)  # Waits for a prefetch that is still in flight.
+                partition.slices(param)  # Keeps an edit of a small weight.
             param.ds_active_sub_modules.clear()
             param.data, param.ds_status = param.new_empty(0), type(param.ds_status).NOT_AVAILABLE
 

@@ -1,0 +1,104 @@
+"""Guards a partitioned parameter while its values are on the other ranks.
+
+ZeRO-3 leaves an empty tensor in its place, on which a norm is 0 and an edit is lost. Under the guard, the user's code
+sees the true shape, element-wise work reaches this rank's slice, and anything else raises. The engine still sees the
+empty tensor, on which it counts.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from dszero.engine.gradients import set_gradient
+from dszero.engine.sharded_tensor import ShardedTensor, refuse
+
+_DISPATCH = {"torch._tensor", "torch.overrides", "torch.functional", "torch.utils._device", __name__}
+_ABOUT_SHAPE = {"shape", "ndim", "nbytes", "size", "dim", "numel", "nelement", "ndimension", "__len__"}
+_ABOUT_VALUES = {"data", "T", "mT", "H", "mH", "real"}
+_NOT_ABOUT_VALUES = {
+    "data_ptr", "element_size", "get_device", "is_complex", "is_contiguous", "is_floating_point", "register_hook",
+    "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad", "new_empty", "new_full", "new_ones",
+    "new_tensor", "new_zeros", "__dir__", "__hash__",
+}  # fmt: skip
+
+
+def guard(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
+    """From now on the parameter's class follows its status, so a whole one costs nothing extra."""
+    if not hasattr(param, "unguarded_class"):
+        param.__class__ = _classes(type(param), slices)[0]
+        param.ds_status = param.ds_status
+
+
+def unguard(param: Any) -> None:
+    param.__class__ = getattr(param, "unguarded_class", type(param))
+
+
+@functools.cache
+def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, type]:
+    class Present(base):
+        unguarded_class = base
+
+        @property
+        def ds_status(self) -> Any:
+            return vars(self)["ds_status"]
+
+        @ds_status.setter
+        def ds_status(self, status: Any) -> None:
+            vars(self)["ds_status"] = status
+            self.__class__ = Present if status.name == "AVAILABLE" else Absent
+
+    class Absent(Present):
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with torch._C.DisableTorchFunctionSubclass():
+                if _is_for_the_engine(sys._getframe(1)):
+                    return func(*args, **(kwargs or {}))
+                return _for_the_user(func, args, kwargs or {}, cls, slices)
+
+        def __deepcopy__(self, memo: Any) -> None:
+            refuse("deepcopy")
+
+        def __repr__(self) -> str:
+            return f"Parameter of {slices(self)}"
+
+    return Present, Absent
+
+
+def _is_for_the_engine(frame: FrameType | None) -> bool:
+    through_torch = False
+    while frame is not None:
+        name = frame.f_globals.get("__name__", "")
+        if name == "torch.nn.modules.module" and not through_torch:  # `to`, `state_dict` and their like.
+            return True
+        if name not in _DISPATCH:
+            if not name.startswith("torch."):
+                return name.startswith(("deepspeed.", "dszero.engine."))
+            through_torch = True
+        frame = frame.f_back
+    return True
+
+
+def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Callable[[Any], ShardedTensor]) -> Any:
+    is_attribute = func.__name__ in ("__get__", "__set__")
+    name = getattr(func.__self__, "__name__", "") if is_attribute else func.__name__
+    if func.__name__ == "__set__" and name in ("data", "grad"):
+        return set_gradient(*args) if name == "grad" else slices(args[0]).copy_(args[1])
+    if name in _NOT_ABOUT_VALUES or (is_attribute and name not in _ABOUT_SHAPE | _ABOUT_VALUES):
+        return func(*args, **kwargs)
+    if name == "equal" and all(isinstance(each, nn.Parameter) for each in args):
+        return args[0] is args[1]  # How `BaseFinetuning` asks whether an optimizer has a parameter.
+
+    def sliced(param: Tensor) -> Tensor:
+        follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
+        if follows_gradient and param.requires_grad and torch.is_grad_enabled():
+            refuse(name)
+        return slices(param)
+
+    args, kwargs = tree_map_only(absent, sliced, (args, kwargs))
+    return func(*args, **kwargs)
