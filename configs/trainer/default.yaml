@@ -12,5 +12,4 @@ check_val_every_n_epoch: null
 limit_val_batches: 8
 num_sanity_val_steps: 0
 log_every_n_steps: 10
-suggest_integrations: false
 default_root_dir: ${run_dir}

@@ -148,7 +148,7 @@ def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str,
     params = list(module.parameters())
     view = view_of(params[0]) if params else None
     states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
-    kinds = {
+    kinds: dict[str, list[Any]] = {
         "weights": [view.weight(param) if view else param for param in params],
         "gradients": [param.grad for param in params],
         "optimizer": [*states, *(view.masters.values() if view else ())],

@@ -64,7 +64,7 @@ class GradientMonitor(Monitor):
         weight_norms = tensors.norms(updates).tolist()
         torch._foreach_sub_(list(map(tensors.held, updates)), [tensors.held(tensors.sharded(p)) for p in before])
 
-        names = {param: name for name, param in pl_module.named_parameters()}
+        names: dict[Tensor, str] = {param: name for name, param in pl_module.named_parameters()}
         layers: dict[str, list[tuple[float, float, float]]] = defaultdict(list)
         for param, weight, update in zip(before, weight_norms, tensors.norms(updates).tolist(), strict=True):
             for layer in ("total", self._layer_of(names[param])):

@@ -18,7 +18,7 @@ def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]
     """Complete `state`, the optimizer's own state dict."""
     if not state:
         return state
-    name_of = {param: name for name, param in view.module.named_parameters()}
+    name_of: dict[Tensor, str] = {param: name for name, param in view.module.named_parameters()}
     numbered = [(n, p) for n, p in zip(_numbers(state), parameters_of(optimizer), strict=True) if p in name_of]
     state = {**state, "param_names": {number: name_of[param] for number, param in numbered}}
     if masters := {name_of[param]: view.masters[param] for _, param in numbered if param in view.masters}:
@@ -84,9 +84,9 @@ def _owners_by_name(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]
             optimizer.add_param_group({"params": members})
     if len(groups) != len(optimizer.param_groups):
         return None
-    for index, (members, own) in enumerate(zip(map(set, groups), optimizer.param_groups, strict=True)):
-        added = {param for param in own["params"] if param.requires_grad} - members
-        if differing := added | (members - set(own["params"])):
+    for index, (saved_members, own) in enumerate(zip(map(set, groups), optimizer.param_groups, strict=True)):
+        added = {param for param in own["params"] if param.requires_grad} - saved_members
+        if differing := added | (saved_members - set(own["params"])):
             raise CheckpointError(
                 f"Group {index} of the optimizer differs from the checkpoint's in {some(view.names(differing))}. "
                 "Restore the groups, or load the weights alone with load_from_checkpoint."

@@ -105,7 +105,7 @@ class Shards(DefaultSavePlanner):
             chunk = ChunkStorageMetadata(torch.Size([start]), torch.Size([part.stop - start]))
             data = TensorWriteData(chunk, TensorProperties(tensor.dtype), torch.Size([tensor.numel()]))
             item = WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-            read = functools.partial(_elements, tensor, part, own.start)
+            read: Callable[[], Tensor] = functools.partial(_elements, tensor, part, own.start)
             if self._snapshot:
                 read = read().to("cpu", copy=True).detach
             self._items.append(item)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from dszero.errors import CheckpointError, CheckpointNotFoundError, DSZeroError
 FORMAT_FILE = "format.json"
 """Marks a folder as a sharded checkpoint."""
 
-PathLike = str | os.PathLike[str]
+PathLike = str | Path
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,9 @@ def explained(action: str, path: Any) -> Iterator[None]:
     except Exception as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch hides a full disk.
         detail = f"{type(cause).__name__}: {cause}"
-        if isinstance(error, pickle.UnpicklingError) and "Unsupported" in detail:
-            refused = next(line for line in detail.splitlines() if "Unsupported" in line).strip().split(". ")[0]
+        if isinstance(error, pickle.UnpicklingError) and (refused := re.search(r"GLOBAL (\S+)", detail)):
             detail = (
-                f"it holds Python objects, whose loading could run code ({refused}). If you trust the file, pass "
+                f"it holds Python objects, whose loading could run code ({refused[1]}). If you trust the file, pass "
                 "weights_only=False, or --trust on the command line."
             )
         kind = CheckpointNotFoundError if action == "load" and isinstance(error, FileNotFoundError) else CheckpointError

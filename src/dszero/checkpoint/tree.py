@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from dszero.engine import ranks
 from dszero.errors import CheckpointError
 
+T = TypeVar("T", bound=Tensor)
 Checkpoint = dict[str, Any]
 Place = tuple[Any, ...]
 """The keys and indices that lead to a value."""
@@ -76,10 +77,10 @@ def without_surplus(tensor: Tensor) -> Tensor:
     if not tensor.is_contiguous() or not tensor.numel():
         return tensor.clone()
     start = int(tensor.storage_offset()) * tensor.element_size()
-    return tensor.new_empty(0).set_(tensor.untyped_storage()[start : start + tensor.nbytes], 0, tensor.shape)
+    return tensor.new_empty(0).set_(tensor.untyped_storage()[start : start + tensor.nbytes]).view(tensor.shape)
 
 
-def matching(own: dict[Place, Tensor], wanted: Iterable[Place]) -> dict[Place, Tensor]:
+def matching(own: dict[Place, T], wanted: Iterable[Place]) -> dict[Place, T]:
     """This rank's tensors at the places that rank 0 wants. A hook may have given each rank another checkpoint."""
     shapes = ranks.from_first({place: own[place].shape for place in wanted})
     with ranks.failing_together():

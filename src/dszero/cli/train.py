@@ -14,6 +14,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from lightning.fabric.utilities.data import _num_cpus_available
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig
 
@@ -51,6 +52,9 @@ def train(config: DictConfig) -> None:
     logging.getLogger("hydra.utils").disabled = True  # It would repeat each failed import.
     warnings.filterwarnings("ignore", r"Experiment logs directory .* exists")  # Hydra has just made it.
     warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Between Lightning and torch.
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
+        lambda record: "Tip:" not in record.getMessage()
+    )
     seed_everything(config.seed)
     trainer, model, data = _build(config)
     if trainer.world_size > 1 and HydraConfig.get().mode == RunMode.MULTIRUN:
@@ -69,7 +73,7 @@ def train(config: DictConfig) -> None:
         trainer.save_checkpoint(path, weights_only=False)
         trainer.print(f"Checkpoint: {path}")
     for logger in trainer.loggers:
-        file = getattr(logger.experiment, "metrics_file_path", None)
+        file = logger.experiment.metrics_file_path if isinstance(logger, CSVLogger) else None
         trainer.print(f"Metrics:    {file if isinstance(file, str) else logger.log_dir or logger.save_dir}")
 
 

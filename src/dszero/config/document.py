@@ -71,6 +71,8 @@ def _read_file(path: Path) -> Document:
         text = raw.decode("utf-8-sig")
         # hjson is DeepSpeed's own reader, so a file means here what it means there.
         pairs = hjson.loads(text, object_pairs_hook=_Pairs)
+    except ConfigError:
+        raise
     except OSError as error:
         raise ConfigError(f"{name}: cannot read the file ({error.strerror}). Check the path.") from None
     except UnicodeDecodeError as error:

@@ -31,7 +31,7 @@ _NOT_ABOUT_VALUES = {
 def guard(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
     """From now on the parameter's class follows its status, so a whole one costs nothing extra."""
     if not hasattr(param, "unguarded_class"):
-        param.__class__ = _classes(type(param), slices)[0]
+        param.__class__ = _classes(param.__class__, slices)[0]
         param.ds_status = param.ds_status
 
 
@@ -46,11 +46,11 @@ def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, t
 
         @property
         def ds_status(self) -> Any:
-            return vars(self)["ds_status"]
+            return self.__dict__["ds_status"]
 
         @ds_status.setter
         def ds_status(self, status: Any) -> None:
-            vars(self)["ds_status"] = status
+            self.__dict__["ds_status"] = status
             self.__class__ = Present if status.name == "AVAILABLE" else Absent
 
     class Absent(Present):

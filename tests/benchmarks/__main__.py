@@ -1,0 +1,83 @@
+"""`make bench`: speed and memory against their targets, as ratios within one run. See `docs/benchmarks.md`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from tests.benchmarks import measures
+from tests.support.ranks import Ranks, devices
+from tests.support.training import DDP
+
+
+def checkpoint_speed(ranks, size, stage, folder):
+    times = ranks.run(measures.checkpoint_times, size, stage, folder)[0]
+    for name in ("sharded save", "sharded load"):
+        yield f"{name} / torch.save and fsync", times[name] / times["torch.save and fsync"], 1.5
+        yield f"{name} / torch.save alone", times[name] / times["torch.save"], 1.5
+    yield "async hold-up / sharded save", times["async save"] / times["sharded save"], 1 / 3
+    for name in ("sharded save", "sharded load", "full save"):
+        yield f"{name}, seconds", times[name], None
+
+
+def checkpoint_memory(ranks, size, stage, folder):
+    peaks = ranks.run(measures.checkpoint_memory, size, stage, folder)
+
+    def worst(name, among=peaks, less=lambda _: 0):
+        return max((rank[name] - less(rank)) / rank["training"] for rank in among)
+
+    yield "peak with a sharded save / without", worst("sharded save"), 1.1
+    yield "peak with an async save, less its snapshot / without", worst("async save", less=lambda r: r["snapshot"]), 1.1
+    yield "peak with a sharded load / without", worst("sharded load"), 1.1
+    yield "peak with a full load / without", worst("full load"), 1.1
+    yield "peak with a full save / without, rank 0", worst("full save", peaks[:1]), None
+    if peaks[1:]:
+        yield "peak with a full save / without, other ranks", worst("full save", peaks[1:]), 1.1
+
+
+def steps(ranks, size, stage, _):
+    times = ranks.run(measures.step_times, size, stage)[0]
+    yield "GradientMonitor / step", times["GradientMonitor"] / times["step"], 0.05
+    yield "ShardedEMA / step", times["ShardedEMA"] / times["step"], 0.03
+    yield "step / DDP's step", times["step"] / ranks.run(measures.step_times, size, DDP)[0]["step"], None
+
+
+PARTS = {part.__name__: part for part in (checkpoint_speed, checkpoint_memory, steps)}
+
+
+def report(part, arguments):
+    ranks, rows = Ranks(arguments.ranks, seconds=1800), {}
+    columns = [(size, stage) for size in arguments.sizes for stage in arguments.stages]
+    try:
+        for size, stage in columns:
+            with tempfile.TemporaryDirectory() as folder:
+                for name, value, target in PARTS[part](ranks, size, stage, Path(folder)):
+                    missed = target is not None and value > target
+                    rows.setdefault((name, target), []).append(f"{value:.3g}" + " (missed)" * missed)
+    finally:
+        ranks.stop()
+    title = f"{part} on {arguments.ranks} {devices(1)[0].type}"
+    print(f"\n| {title} | target | " + " | ".join(f"{size}, stage {stage}" for size, stage in columns) + " |")
+    print("|---" * (len(columns) + 2) + "|")
+    for (name, target), values in rows.items():
+        print(f"| {name} | {f'{target:.2g}' if target else ''} | {' | '.join(values)} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=PARTS)
+    parser.add_argument("--sizes", nargs="+", choices=measures.SIZES, default=list(measures.SIZES))
+    parser.add_argument("--stages", nargs="+", type=int, default=[2, 3])
+    parser.add_argument("--ranks", type=int, default=min(torch.cuda.device_count(), 2) or 2)
+    arguments = parser.parse_args()
+    if arguments.part:
+        if arguments.part == "checkpoint_memory":  # Else freed blocks stay in glibc's heap. It slows the steps.
+            os.environ["MALLOC_MMAP_THRESHOLD_"] = "1048576"
+        report(arguments.part, arguments)
+    else:
+        for part in PARTS:
+            subprocess.run([sys.executable, "-m", __package__, *sys.argv[1:], "--part", part], check=True)
