@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tests.benchmarks import measures
@@ -25,18 +26,21 @@ def checkpoint_speed(ranks, size, stage, folder):
 
 
 def checkpoint_memory(ranks, size, stage, folder):
-    peaks = ranks.run(measures.checkpoint_memory, size, stage, folder)
+    def peaks(*args, **kwargs):
+        ranks.stop()
+        return np.array(ranks.run(measures.peak_of_a_run, size, stage, *args, **kwargs))
 
-    def worst(name, among=peaks, less=lambda _: 0):
-        return max((rank[name] - less(rank)) / rank["training"] for rank in among)
-
-    yield "peak with a sharded save / without", worst("sharded save"), 1.1
-    yield "peak with an async save, less its snapshot / without", worst("async save", less=lambda r: r["snapshot"]), 1.1
-    yield "peak with a sharded load / without", worst("sharded load"), 1.1
-    yield "peak with a full load / without", worst("full load"), 1.1
-    yield "peak with a full save / without, rank 0", worst("full save", peaks[:1]), None
-    if peaks[1:]:
-        yield "peak with a full save / without, other ranks", worst("full save", peaks[1:]), 1.1
+    plain = peaks()
+    yield "peak with a sharded save / without", max(peaks({"format": "sharded"}, folder / "sharded") / plain), 1.1
+    in_background = peaks({"format": "sharded", "async_save": True}, folder / "async")
+    snapshots = [sum(f.stat().st_size for f in folder.glob(f"async/*-{rank}-*-0.distcp")) for rank in range(len(plain))]
+    yield "peak with an async save, less its snapshot / without", max((in_background - snapshots) / plain), 1.1
+    yield "peak with a sharded load / without", max(peaks(ckpt_path=folder / "sharded") / plain), 1.1
+    first, *others = peaks({"format": "full"}, folder / "full") / plain
+    yield "peak with a full save / without, rank 0", first, None
+    if others:
+        yield "peak with a full save / without, other ranks", max(others), 1.1
+    yield "peak with a full load / without", max(peaks(ckpt_path=folder / "full") / plain), 1.1
 
 
 def steps(ranks, size, stage, _):
@@ -56,7 +60,7 @@ def report(part, arguments):
         for size, stage in columns:
             with tempfile.TemporaryDirectory() as folder:
                 for name, value, target in PARTS[part](ranks, size, stage, Path(folder)):
-                    missed = target is not None and value > target
+                    missed = target is not None and float(value) > target
                     rows.setdefault((name, target), []).append(f"{value:.3g}" + " (missed)" * missed)
     finally:
         ranks.stop()

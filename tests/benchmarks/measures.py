@@ -2,10 +2,10 @@
 
 import gc
 import os
+import shutil
 import statistics
 import threading
 import time
-from contextlib import contextmanager
 
 import psutil
 import torch
@@ -18,7 +18,7 @@ from dszero.trainer.checkpointing import Checkpoints
 from tests.support.training import DDP, device, fit, hooks
 
 SIZES = {"12M": {"layers": 7, "width": 376, "heads": 4}, "120M": {"layers": 12, "width": 912, "heads": 4}}
-REPEATS = 3
+REPEATS = 5
 
 
 def on_gpu():
@@ -85,6 +85,9 @@ def checkpoint_times(size, stage, folder):
             "full save": lambda: save("full", "full"),
         }
         for _ in range(REPEATS):
+            if dist.get_rank() == 0:  # Untimed: each save is to a new path.
+                shutil.rmtree(folder)
+                folder.mkdir()
             for name, action in actions.items():
                 results.setdefault(name, []).append(seconds(action))
                 trainer.strategy.wait_for_checkpoint()
@@ -109,47 +112,27 @@ def memory():
     return info.rss - info.shared + (torch.cuda.memory_allocated() if on_gpu() else 0)
 
 
-@contextmanager
-def peak(results, name):
-    done, results[name] = threading.Event(), memory()
+def peak_of_a_run(size, stage, config=None, save_to=None, ckpt_path=None):
+    """Of a short run in a fresh process, from before the model is built."""
+
+    def save(trainer, *_):
+        if save_to and trainer.global_step == 2:
+            trainer.save_checkpoint(save_to, weights_only=False)
+            trainer.strategy.wait_for_checkpoint()
+
+    done, peak = threading.Event(), memory()
 
     def sample():
+        nonlocal peak
         while not done.wait(0.001):
-            results[name] = max(results[name], memory())
+            peak = max(peak, memory())
 
-    thread = threading.Thread(target=sample)
-    thread.start()
-    yield
+    (thread := threading.Thread(target=sample)).start()
+    flags = {"callbacks": [hooks(on_train_batch_end=save)], "ckpt_path": ckpt_path, "max_epochs": 2}
+    train(size, stage, {"checkpoint": config}, **flags)
     done.set()
     thread.join()
-
-
-def checkpoint_memory(size, stage, folder):
-    """The peak of a whole short run that saves or loads, and of the same run without."""
-    results = {}
-    train("12M", stage, steps=1)  # Lazy imports and caches would count against the first run.
-    runs = {
-        "training": None,
-        "sharded": {"format": "sharded"},
-        "async": {"format": "sharded", "async_save": True},
-        "full": {},
-    }
-    for name, config in runs.items():
-
-        def save(trainer, *_, name=name):
-            if trainer.global_step == 2 and name != "training":
-                trainer.save_checkpoint(folder / name, weights_only=False)
-                trainer.strategy.wait_for_checkpoint()
-
-        with peak(results, name if config is None else f"{name} save"):
-            train(size, stage, {"checkpoint": config}, callbacks=[hooks(on_train_batch_end=save)])
-    for name in ("sharded", "full"):
-        with peak(results, f"{name} load"):
-            train(size, stage, ckpt_path=folder / name, max_epochs=2)
-    results["snapshot"] = sum(
-        file.stat().st_size for file in (folder / "async").glob(f"*-{dist.get_rank()}-*-0.distcp")
-    )
-    return results
+    return peak
 
 
 def step_times(size, stage):

@@ -79,7 +79,7 @@ def train_with_the_stock_strategy(stage, folder):
     strategy = StockStrategy(config=config, parallel_devices=placed)
     trainer = L.Trainer(
         strategy=strategy,
-        devices=len(placed),
+        devices=1,
         max_epochs=3,
         logger=False,
         callbacks=callbacks,

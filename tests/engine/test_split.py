@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dszero.checkpoint.stored import read_across
+from dszero.checkpoint.stored import Piece, StoredTensor
 from dszero.engine.split import Split
 
 
@@ -24,6 +24,9 @@ def test_slices_are_those_of_a_buffer_that_is_cut_into_equal_parts(sizes, ranks,
 def test_what_any_ranks_wrote_any_others_read(size, writers, readers):
     whole = torch.arange(size)
     written = [Split.even(size, writers).of(rank) for rank in range(writers)]
-    pieces = [(part.start, part.stop - part.start, whole[part].clone) for part in written]
-    read = [read_across(pieces, Split.even(size, readers).of(rank), whole.dtype) for rank in range(readers)]
-    assert torch.equal(torch.cat(read), whole)
+
+    def piece(part):
+        return Piece(part.start, part.stop - part.start, lambda out, first: out.copy_(whole[part][first:][: len(out)]))
+
+    stored = StoredTensor(list(map(piece, written)), whole.shape, whole.dtype)
+    assert torch.equal(torch.cat([stored.read_slice(Split.even(size, readers).of(r)) for r in range(readers)]), whole)

@@ -91,7 +91,7 @@ def device():
 def trainer_for(stage, settings=None, **flags):
     count = dist.get_world_size()
     if stage == ALONE:
-        strategy, count = SingleDeviceStrategy(device()), 1
+        strategy = SingleDeviceStrategy(device())
     elif stage == DDP:
         strategy = DDPStrategy(parallel_devices=devices(count), find_unused_parameters=True)
     else:
@@ -104,7 +104,8 @@ def trainer_for(stage, settings=None, **flags):
         "enable_model_summary": False,
         "num_sanity_val_steps": 0,
     }
-    return L.Trainer(strategy=strategy, devices=count, **{**defaults, **flags})
+    # The strategy's own devices count. Lightning would refuse `devices=2` where two ranks share one GPU.
+    return L.Trainer(strategy=strategy, devices=1, **{**defaults, **flags})
 
 
 def fit(stage, model=None, settings=None, *, batches=3, validate=False, ckpt_path=None, data=None, **flags):

@@ -55,7 +55,13 @@ def _map(path: str, weights_only: bool | None) -> Checkpoint:
             raise CheckpointError(f"Cannot load the checkpoint {path}: the file is cut short, or is no checkpoint.")
     checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
     # A score that a callback keeps would hold the whole file open.
-    return tree.once_each(checkpoint, lambda t: t.clone() if type(t) is Tensor and t.numel() < _WORTH_MAPPING else t)
+    return tree.replace(checkpoint, lambda place, tensor: tensor.clone() if _is_kept(place, tensor) else tensor)
+
+
+def _is_kept(place: tree.Place, tensor: Tensor) -> bool:
+    return (
+        bool(place) and place[0] not in tree.MODEL_STATE and type(tensor) is Tensor and tensor.numel() < _WORTH_MAPPING
+    )
 
 
 def gather(node: Any) -> Any:

@@ -1,8 +1,11 @@
 """Reads the `sharded` format, which `docs/checkpoints.md` describes, without running any code from it."""
 
 import functools
+import io
 import json
 import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +16,8 @@ from torch.distributed.checkpoint.utils import _create_file_view
 
 from dszero.checkpoint import tree
 from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
-from dszero.checkpoint.stored import StoredTensor, read_across
-from dszero.checkpoint.tree import Checkpoint
+from dszero.checkpoint.stored import Piece, StoredTensor
+from dszero.checkpoint.tree import MODEL_STATE, Checkpoint
 from dszero.errors import CheckpointError, some
 
 FORMAT = {"format": "dszero-sharded", "version": 1}
@@ -22,7 +25,6 @@ METADATA_FILE = ".metadata"
 SKELETON = "checkpoint"
 """The entry that holds Lightning's dict, with a reference in the place of each tensor."""
 REFERENCE = "dszero.tensor"
-MODEL_STATE = ("state_dict", "optimizer_states")
 
 _ALLOWED = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
@@ -62,7 +64,8 @@ def read(folder: Location, weights_only: bool | None) -> Checkpoint:
         # Any other tensor may be kept by a hook for longer than the folder lasts.
         return tensors[key] if place[0] in MODEL_STATE or reference["sharded"] else tensors[key].read()
 
-    skeleton = _load(folder, metadata.storage_data[MetadataIndex(SKELETON)], weights_only)
+    with _opened(folder, metadata.storage_data[MetadataIndex(SKELETON)]) as file:
+        skeleton = torch.load(io.BytesIO(file.read()), map_location="cpu", weights_only=weights_only)
     return tree.replace(skeleton, resolve, lambda node: isinstance(node, dict) and REFERENCE in node)
 
 
@@ -104,15 +107,23 @@ def _stored(folder: Location, metadata: Metadata, key: str, shape: list[int]) ->
     for chunk in sorted(entry.chunks, key=lambda chunk: chunk.offsets[0]):
         if chunk.offsets[0] == end:
             span = metadata.storage_data[MetadataIndex(key, chunk.offsets)]
-            pieces.append((end, chunk.sizes[0], functools.partial(_load, folder, span, True)))
+            pieces.append(Piece(end, chunk.sizes[0], functools.partial(_read_chunk, folder, span)))
             end += chunk.sizes[0]
     if end != torch.Size(shape).numel():
         raise CheckpointError(f"Cannot load the checkpoint {folder}: its shards do not cover {key}.")
-    dtype = entry.properties.dtype
-    return StoredTensor(functools.partial(read_across, pieces, dtype=dtype), shape, dtype)
+    return StoredTensor(pieces, shape, entry.properties.dtype)
 
 
-def _load(folder: Location, span: Any, weights_only: bool | None) -> Any:
-    with explained("load", folder), folder.fs.open((folder / span.relative_path).path, "rb") as file:
-        view: Any = _create_file_view(file, span.offset, span.length)
-        return torch.load(view, map_location="cpu", weights_only=weights_only)
+def _read_chunk(folder: Location, span: Any, out: Tensor, first: int) -> None:
+    """A chunk is a `torch.save` of one flat tensor. Its bytes go straight to `out`, with nothing unpickled."""
+    with explained("load", folder), _opened(folder, span) as file:
+        start = torch._C.PyTorchFileReader(file).get_record_offset("data/0")  # type: ignore[attr-defined]
+        file.seek(start + first * out.element_size())
+        if file.readinto(out.view(torch.uint8).numpy()) != out.nbytes:
+            raise EOFError(f"{span.relative_path} is cut short")
+
+
+@contextmanager
+def _opened(folder: Location, span: Any) -> Iterator[Any]:
+    with folder.fs.open((folder / span.relative_path).path, "rb") as file:
+        yield _create_file_view(file, span.offset, span.length)

@@ -2,10 +2,12 @@
 
 import functools
 import io
+import itertools
 import json
 import pickle
 import secrets
 from collections.abc import Callable, Collection, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -23,7 +25,6 @@ from dszero.checkpoint import storage, tree
 from dszero.checkpoint.sharded_reader import (
     FORMAT,
     METADATA_FILE,
-    MODEL_STATE,
     REFERENCE,
     SKELETON,
     format_of,
@@ -31,16 +32,18 @@ from dszero.checkpoint.sharded_reader import (
 )
 from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
 from dszero.checkpoint.stored import StoredTensor
-from dszero.checkpoint.tree import Checkpoint, Place
+from dszero.checkpoint.tree import MODEL_STATE, Checkpoint, Place
 from dszero.engine import ranks
 from dszero.engine.sharded_tensor import ShardedTensor
 from dszero.engine.split import Split
 from dszero.errors import CheckpointError, some
 
 _CHUNK = 2**23
-"""A reader loads whole chunks, so this many elements bound what it reads in vain."""
+"""A tensor on a device passes through the host so many elements at a time."""
 _LARGE = 2**16
-_SMALLEST_FILE = 2**26
+_SMALLEST_FILE = 2**23
+_FILES_AT_ONCE = 3
+"""So that one file is written while another waits for the disk."""
 
 
 class Shards(DefaultSavePlanner):
@@ -140,21 +143,24 @@ class Shards(DefaultSavePlanner):
             writer = FileSystemWriter(folder.path, per_thread_copy_ahead=0)
         else:
             writer = FsspecWriter(str(folder), sync_files=False, per_thread_copy_ahead=0)
-        results = []
-        for number, (items, size) in enumerate(self._files()):
-            plan = SavePlan(items, _StoragePrefix(f"{self._generation}-{ranks.rank()}-{number}-"))
-            results += writer.write_data(plan, self).wait()
-            progress(size)
-        return results
 
-    def _files(self) -> Iterator[tuple[list[WriteItem], int]]:
+        def write_file(number: int, items: list[WriteItem]) -> list[Any]:
+            plan = SavePlan(items, _StoragePrefix(f"{self._generation}-{ranks.rank()}-{number}-"))
+            results = writer.write_data(plan, self).wait()
+            progress(sum(map(_bytes, items)))
+            return results
+
+        with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+            return list(itertools.chain.from_iterable(pool.map(write_file, itertools.count(), self._files())))
+
+    def _files(self) -> Iterator[list[WriteItem]]:
         """The writer keeps a host copy of all that goes into one file, so each file takes a small share."""
         sizes = [_bytes(item) for item in self._items]
-        limit, start, total = max(sum(sizes) // 16, _SMALLEST_FILE), 0, 0
+        limit, start, total = max(sum(sizes) // 32, _SMALLEST_FILE), 0, 0
         for index, size in enumerate(sizes, 1):
             total += size
             if total >= limit or index == len(sizes):
-                yield self._items[start:index], total
+                yield self._items[start:index]
                 start, total = index, 0
 
     def _commit(self, folder: Location, target: Location, written: list[tuple[list[WriteItem], list[Any]]]) -> None:

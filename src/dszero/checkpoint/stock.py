@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dszero.checkpoint.storage import explained
-from dszero.checkpoint.stored import StoredTensor, read_across
+from dszero.checkpoint.stored import Piece, StoredTensor
 from dszero.checkpoint.tree import OURS, Checkpoint
 from dszero.engine.loss_scale import DeepSpeedLossScale
 from dszero.engine.split import Split
@@ -143,5 +143,11 @@ def _joined(parts: Sequence[Tensor], offset: int, shape: torch.Size) -> Tensor:
     starts = list(itertools.accumulate((part.numel() for part in parts), initial=-offset))
     if starts[-1] < shape.numel():
         raise CheckpointError("The checkpoint's shards are smaller than its parameters.")
-    pieces = [(start, part.numel(), part.detach) for start, part in zip(starts, parts, strict=False)]
-    return StoredTensor(functools.partial(read_across, pieces, dtype=parts[0].dtype), shape, parts[0].dtype)
+    pieces = [
+        Piece(start, part.numel(), functools.partial(_fill, part)) for start, part in zip(starts, parts, strict=False)
+    ]
+    return StoredTensor(pieces, shape, parts[0].dtype)
+
+
+def _fill(part: Tensor, out: Tensor, first: int) -> None:
+    out.copy_(part.detach()[first : first + out.numel()])

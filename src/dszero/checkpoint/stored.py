@@ -1,36 +1,59 @@
 """A tensor that stays in its checkpoint until it is used."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of a flattened tensor's elements."""
+
+    start: int
+    size: int
+    fill: Callable[[Tensor, int], Any]
+    """Fills a tensor with the piece's elements, from the given one on."""
+
 
 class StoredTensor(Tensor):
     """Lets each rank read only its own slice. To any other use, it is the whole tensor, read at that moment."""
 
-    _read: Callable[[slice], Tensor]
+    _pieces: Sequence[Piece]
     _value: Tensor | None
 
     @staticmethod
     def __new__(
-        cls: type["StoredTensor"], read: Callable[[slice], Tensor], shape: Sequence[int], dtype: torch.dtype
+        cls: type["StoredTensor"], pieces: Sequence[Piece], shape: Sequence[int], dtype: torch.dtype
     ) -> "StoredTensor":
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        self._read, self._value = read, None
+        self._pieces, self._value = pieces, None
         return self
 
     def read_slice(self, part: slice) -> Tensor:
-        """A part of the flattened tensor."""
-        return self._read(part) if self._value is None else self._value.view(-1)[part]
+        """A part of the flattened tensor, in memory of its own."""
+        return self._fill(torch.empty(part.stop - part.start, dtype=self.dtype, device="cpu"), part.start)
+
+    def _fill(self, out: Tensor, start: int) -> Tensor:
+        if self._value is not None:
+            return out.copy_(self._value.view(-1)[start : start + out.numel()])
+        for piece in self._pieces:
+            first, last = max(piece.start, start), min(piece.start + piece.size, start + out.numel())
+            if first < last:
+                piece.fill(out[first - start : last - start], first - piece.start)
+        return out
 
     def read(self) -> Tensor:
         return self.read_slice(slice(0, self.numel())).view(self.shape)
 
     def _kept(self) -> Tensor:
-        self._value = self.read()
+        if self._value is None:
+            self._value = self.read()
         return self._value
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -39,6 +62,9 @@ class StoredTensor(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # An edit in place, also through a view, must be there at the next read. Loading a weight keeps nothing.
         loads = func is torch.ops.aten.copy_.default and not isinstance(args[0], cls)
+        if loads and args[0].is_contiguous() and _form(args[0]) == _form(args[1]) and type(args[0]) in _ORDINARY:
+            args[1]._fill(args[0].data.view(-1), 0)
+            return args[0]
         may_edit = (func._schema.is_mutable or func.is_view) and not loads
         args, kwargs = tree_map_only(cls, cls._kept if may_edit else cls.read, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -53,23 +79,15 @@ class StoredTensor(Tensor):
         return f"StoredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.read().clone()
+        return self.read()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.read().clone().__reduce_ex__(protocol)
+        return self.read().__reduce_ex__(protocol)
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def in_memory(tensor: Tensor) -> Tensor:
     return tensor.read() if isinstance(tensor, StoredTensor) else tensor
-
-
-def read_across(pieces: Sequence[tuple[int, int, Callable[[], Tensor]]], part: slice, dtype: torch.dtype) -> Tensor:
-    """`part` of a flat tensor that lies in pieces, each given by its start, its length and a function to read it."""
-    needed = [(start, size, read) for start, size, read in pieces if start < part.stop and start + size > part.start]
-    if len(needed) == 1 and needed[0][:2] == (part.start, part.stop - part.start):
-        return needed[0][2]()
-    result = torch.empty(part.stop - part.start, dtype=dtype, device="cpu")
-    for start, size, read in needed:
-        first, last = max(start, part.start), min(start + size, part.stop)
-        result[first - part.start : last - part.start] = read()[first - start : last - start]
-    return result

@@ -15,6 +15,7 @@ Checkpoint = dict[str, Any]
 Place = tuple[Any, ...]
 """The keys and indices that lead to a value."""
 
+MODEL_STATE = ("state_dict", "optimizer_states")
 OURS = "dszero"
 """The key of what a checkpoint holds beyond Lightning's own entries."""
 

@@ -142,4 +142,5 @@ def resharded(tensor: Tensor, split: Split | None, device: torch.device, dtype: 
     dtype = dtype or tensor.dtype
     if split is None:
         return whole(tensor).detach().to(device, dtype, copy=True)
-    return ShardedTensor(local_part(tensor, split).to(device, dtype, copy=True), split, tensor.shape)
+    is_fresh = hasattr(tensor, "read_slice")
+    return ShardedTensor(local_part(tensor, split).to(device, dtype, copy=not is_fresh), split, tensor.shape)
