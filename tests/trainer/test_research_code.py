@@ -136,10 +136,8 @@ def test_freezing_and_unfreezing_in_mid_run_and_resuming_it(stage, scheme, tmp_p
     # After unfreezing, DDP's own ranks drift apart.
     expected = fit(ALONE, make(), callbacks=callbacks(), max_epochs=3)
     assert_close(fit(stage, make(), callbacks=[*callbacks(), saving], max_epochs=3), expected)
-    if scheme != "BackboneFinetuning":  # It forgets its own learning rate on a resume, under any strategy.
-        assert_close(
-            fit(3 - stage, make(), callbacks=callbacks(), max_epochs=3, ckpt_path=tmp_path / "epoch=1.ckpt"), expected
-        )
+    resumed = fit(3 - stage, make(), callbacks=callbacks(), max_epochs=3, ckpt_path=tmp_path / "epoch=1.ckpt")
+    assert_close(resumed, expected)
 
 
 class GAN(L.LightningModule):
