@@ -45,7 +45,16 @@ def test_read_and_norm_equal_plain_torch(stage, half):
 
     flags = {"max_steps": 2, "accumulate_grad_batches": 2}
     fit(DDP, callbacks=[hooks(on_before_optimizer_step=plain)], **flags, **(mixed_fp16() if half else {}))
-    fit(stage, callbacks=[hooks(on_before_optimizer_step=ours)], **flags, **(mixed_fp16() if half else {}))
+    # Stage 3's own `linear` rounds fp16 unlike torch's.
+    settings = {"deepspeed": {"zero_optimization": {"memory_efficient_linear": False}}} if half and stage == 3 else {}
+    fit(
+        stage,
+        None,
+        settings,
+        callbacks=[hooks(on_before_optimizer_step=ours)],
+        **flags,
+        **(mixed_fp16() if half else {}),
+    )
     assert expected["frozen.weight", "grad"] is None
     assert_close(actual, expected)
 

@@ -1,6 +1,5 @@
 """The promise: the results of DDP."""
 
-import contextlib
 import itertools
 
 import lightning as L
@@ -10,7 +9,6 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.core.hooks import ModelHooks
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset
 
 import dszero
@@ -270,69 +268,6 @@ class Manual(Net):
 @pytest.mark.parametrize("defer", [False, True])
 def test_manual_optimization(stage, defer):
     assert_trains_as(DDP, stage, lambda: Manual(defer), batches=4)
-
-
-class Recomputing(Net):
-    def forward(self, tokens):
-        features = checkpoint(lambda x: self.norm(self.hidden(x)), self.embed(tokens), use_reentrant=False)
-        return self.head(self.back(features)) * self.temperature
-
-
-class TwoForwards(Net):
-    def training_step(self, batch, batch_idx):
-        with torch.no_grad():
-            target = self(batch[1]).softmax(-1)
-        return self.loss(batch) + nn.functional.cross_entropy(self(batch[0].flip(0)), target)
-
-
-class TwoBackwards(Net):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-    def training_step(self, batch, batch_idx):
-        logits = self(batch[0])
-        self.optimizers().zero_grad()
-        self.manual_backward(nn.functional.cross_entropy(logits, batch[1]), retain_graph=True)
-        self.manual_backward(logits.square().mean())
-        self.optimizers().step()
-
-
-class GradientPenalty(Net):
-    def training_step(self, batch, batch_idx):
-        inputs = self.embed(batch[0])
-        score = self.head(self.back(torch.tanh(self.hidden(inputs)))).square().mean()
-        (slope,) = torch.autograd.grad(score, inputs, create_graph=True)
-        return self.loss(batch) + 50 * slope.square().sum()
-
-
-class ForeignWeight(Net):
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch) + (self.embed.weight[batch[1]] @ self.hidden.weight.T).square().mean()
-
-
-class WeightPenalty(Net):
-    gathers = True
-
-    def training_step(self, batch, batch_idx):
-        with dszero.gathered(self) if self.gathers else contextlib.nullcontext():
-            penalty = sum(param.square().sum() for param in self.parameters())
-        return self.loss(batch) + 0.01 * penalty
-
-
-@every_stage
-@pytest.mark.parametrize(
-    "kind", [Recomputing, TwoForwards, TwoBackwards, GradientPenalty, ForeignWeight, WeightPenalty]
-)
-def test_unusual_steps(stage, kind):
-    assert_trains_as(DDP, stage, kind)
-
-
-def test_stage_3_refuses_a_loss_on_weights_that_are_not_gathered():
-    model = WeightPenalty()
-    model.gathers = False
-    with pytest.raises(dszero.ShardError, match=r"`square` needs a whole tensor.*dszero\.gathered"):
-        fit(3, model)
 
 
 ENGINE_SETTINGS = [

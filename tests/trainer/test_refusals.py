@@ -79,6 +79,17 @@ def changed(change):
     return model
 
 
+class ByDimensions(torch.optim.SGD):
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            param.data -= param.grad * (2 if param.ndim == 4 else 1)
+
+
+def with_a_convolution(model):
+    model.convolution = torch.nn.Conv2d(1, 1, 1)
+    model.configure_optimizers = lambda: ByDimensions(model.parameters())
+
+
 ASYNC, SHARDED = {"checkpoint": {"async_save": True}}, {"checkpoint": {"format": "sharded"}}
 REFUSED = {
     "precision='64-true' is not": lambda: problems(2, precision="64-true"),
@@ -92,6 +103,14 @@ REFUSED = {
     ),
     "embed: sparse": lambda: problems(2, changed(lambda model: setattr(model.embed, "sparse", True))),
     "back.weight is torch.bfloat16": lambda: problems(2, changed(lambda model: model.back.bfloat16())),
+    "shares memory with hidden.bias": lambda: problems(
+        1, changed(lambda model: setattr(model.norm.bias, "data", model.hidden.bias.data))
+    ),
+    "has no elements": lambda: problems(3, changed(lambda model: setattr(model, "none", torch.nn.Parameter()))),
+    "scripted or compiled": lambda: problems(
+        3, changed(lambda model: setattr(model, "back", torch.jit.script(model.back)))
+    ),
+    "ByDimensions does not work": lambda: problems(2, changed(with_a_convolution)),
     "No parameter": lambda: problems(2, Optimized("SGD").requires_grad_(False)),
     "cannot step fp32 copies": lambda: problems(0, Optimized("LBFGS"), precision="bf16-true"),
     "no batch size": lambda: problems(

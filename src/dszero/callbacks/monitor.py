@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from dszero.errors import ConfigError
+from dszero.config.keys import require, whole
 
 
 class Monitor(Callback):
@@ -31,8 +31,7 @@ class Monitor(Callback):
 
 
 def require_count(owner: Callback, name: str, value: Any) -> None:
-    if type(value) is not int or value < 1:
-        raise ConfigError(f"{type(owner).__name__}.{name}: {value!r} is not valid. Set it to a whole number from 1.")
+    require(f"{type(owner).__name__}.", **{name: (value, whole(1))})
 
 
 def _step(trainer: Trainer) -> int:

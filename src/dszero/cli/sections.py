@@ -6,7 +6,9 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.strategies import DDPStrategy
 from omegaconf import DictConfig, OmegaConf
+from torch.nn.parallel import DistributedDataParallel
 
 from dszero.config.document import plain
 from dszero.errors import ConfigError, nearest
@@ -54,7 +56,10 @@ def _require_known_keys(name: str, section: dict[str, Any]) -> None:
         raise ConfigError(
             f"{name}._target_={section['_target_']}: cannot import it ({cause}). Check the name."
         ) from None
-    parameters = inspect.signature(target).parameters
+    parameters = dict(inspect.signature(target).parameters)
+    if target is DDPStrategy:  # It hands further arguments to torch's wrapper, once the ranks are running.
+        parameters = {**parameters, **inspect.signature(DistributedDataParallel).parameters}
+        del parameters["kwargs"], parameters["module"]
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
         return
     problems = [

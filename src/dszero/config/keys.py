@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from dszero.errors import raise_problems
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -40,6 +42,15 @@ TEXT = Kind("text", lambda value: isinstance(value, str))
 NAMES = Kind("a list of names", lambda value: isinstance(value, list) and all(isinstance(v, str) for v in value))
 ARGUMENTS = Kind("a section of arguments", lambda value: isinstance(value, dict))
 EVEN = Kind("an even number from 2", lambda value: whole(2).accepts(value) and value % 2 == 0, int)
+
+
+def require(prefix: str, **settings: tuple[Any, Kind]) -> None:
+    """Raise unless each setting's value is of its kind."""
+    raise_problems(
+        f"{prefix}{name}: {value!r} is not valid. Set it to {kind.name}."
+        for name, (value, kind) in settings.items()
+        if not kind.accepts(value)
+    )
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Guards a partitioned parameter while its values are on the other ranks.
 
 ZeRO-3 leaves an empty tensor in its place, on which a norm is 0 and an edit is lost. Under the guard, the user's code
-sees the true shape, element-wise work reaches this rank's slice, and anything else raises. The engine still sees the
-empty tensor, on which it counts.
+sees the true shape. Inside a step, a use gathers the parameter. Between steps, element-wise work reaches this rank's
+slice, and anything else raises. The engine still sees the empty tensor, on which it counts.
 """
 
 import functools
@@ -28,11 +28,14 @@ _NOT_ABOUT_VALUES = {
 }  # fmt: skip
 
 
+def is_guarded(param: Any) -> bool:
+    return hasattr(param, "unguarded_class")
+
+
 def guard(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
     """From now on the parameter's class follows its status, so a whole one costs nothing extra."""
-    if not hasattr(param, "unguarded_class"):
-        param.__class__ = _classes(param.__class__, slices)[0]
-        param.ds_status = param.ds_status
+    param.__class__ = _classes(param.__class__, slices)[0]
+    param.ds_status = param.ds_status
 
 
 def unguard(param: Any) -> None:
@@ -87,18 +90,24 @@ def _is_for_the_engine(frame: FrameType | None) -> bool:
 def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Callable[[Any], ShardedTensor]) -> Any:
     is_attribute = func.__name__ in ("__get__", "__set__")
     name = getattr(func.__self__, "__name__", "") if is_attribute else func.__name__
-    if func.__name__ == "__set__" and name in ("data", "grad"):
-        return set_gradient(*args) if name == "grad" else slices(args[0]).copy_(args[1])
+    if func.__name__ == "__set__" and name == "grad":
+        return set_gradient(*args)
+    if name == "type" and len(args) == 1:  # The name of the type, for a repr.
+        return func(*args, **kwargs)
     if name in _NOT_ABOUT_VALUES or (is_attribute and name not in _ABOUT_SHAPE | _ABOUT_VALUES):
         return func(*args, **kwargs)
     if name == "equal" and all(isinstance(each, nn.Parameter) for each in args):
         return args[0] is args[1]  # How `BaseFinetuning` asks whether an optimizer has a parameter.
 
     def sliced(param: Tensor) -> Tensor:
+        if name not in _ABOUT_SHAPE and "ds_on_use" in vars(param) and vars(param)["ds_on_use"](param):
+            return param
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
         if follows_gradient and param.requires_grad and torch.is_grad_enabled():
             refuse(name)
         return slices(param)
 
     args, kwargs = tree_map_only(absent, sliced, (args, kwargs))
+    if func.__name__ == "__set__" and isinstance(args[0], ShardedTensor):
+        return args[0].copy_(args[1])
     return func(*args, **kwargs)

@@ -1,7 +1,10 @@
 """One running DeepSpeed engine: its start, backward, step and stop."""
 
 import gc
-from collections.abc import Callable, Sequence
+import traceback
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from dszero.engine import partition, ranks, runtime
 from dszero.engine.gradients import set_gradient
 from dszero.engine.layouts import LAYOUT_OF_STAGE
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
-from dszero.engine.twin import Twin, is_placed, place_state, step_copy
+from dszero.engine.twin import Twin, is_placed, place_state, stand_in_for, step_copy
 from dszero.errors import ShardError, some
 
 
@@ -25,6 +28,20 @@ class Root(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+
+@contextmanager
+def _explaining_assertions() -> Iterator[None]:
+    try:
+        yield
+    except AssertionError as error:
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith("deepspeed."):
+            raise
+        raise ShardError(
+            "DeepSpeed could not follow this backward. The usual cause is a weight that is used in a reentrant "
+            "checkpoint and elsewhere too: pass use_reentrant=False, or use stage 1."
+        ) from error
 
 
 class Engine:
@@ -47,6 +64,8 @@ class Engine:
 
         gradients = {param: param.grad for param in params}
         resting = [param for param in params if not param.requires_grad]
+        for param in module.parameters() if layout.partitions_state else ():
+            param.data = param.data.contiguous()  # Slices are cut from the flattened weight.
         for param in params:
             param.grad, param.requires_grad = None, True  # The engine passes over what is frozen at its start.
         with torch.inference_mode(False), runtime.starting(device, config) as deepspeed:
@@ -54,7 +73,9 @@ class Engine:
             self.deepspeed = deepspeed.initialize(model=self.root, optimizer=self._twin, config=config)[0]
             self.layout = layout(self.deepspeed, params)
         self.shards = self.layout.shards
-        self._arrivals: dict[Tensor, int] = {}
+        self._arrivals: dict[Tensor, int] | None = None
+        self._strays: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
+        self._lent: list[weakref.ref[ShardedTensor]] = []
         self._hooks = [param.register_post_accumulate_grad_hook(self._note_arrival) for param in params]
         for param in resting:
             param.requires_grad = False
@@ -68,25 +89,55 @@ class Engine:
         vars(self.deepspeed._config).update(entries)
 
     def _note_arrival(self, param: Tensor) -> None:
-        self._arrivals.setdefault(param, len(self._arrivals) + 1)
+        if self._arrivals is not None:
+            self._arrivals.setdefault(param, len(self._arrivals) + 1)
+        elif param.grad is not None:
+            self._strays[param] = weakref.ref(param.grad), param.grad._version
 
+    def require_no_strays(self) -> None:
+        """A backward that is not the Trainer's, such as for a saliency map, is fine if its gradients are cleared."""
+        strays, self._strays = self._strays, {}
+        if any(
+            p.grad is not None and p.grad is made() and p.grad._version == version
+            for p, (made, version) in strays.items()
+        ):
+            raise ShardError(
+                "Some gradients come from a backward that the Trainer did not run, so they are not averaged. "
+                "Use self.manual_backward or torch.autograd.grad, or call zero_grad after it."
+            )
+
+    def _reclaim_gradient_memory(self, held: dict[Tensor, Tensor]) -> None:
+        """A gradient that the user has kept from an earlier backward must not change with the next one."""
+        in_use, lent, self._lent = {gradient.data_ptr() for gradient in held.values()}, self._lent, []
+        for gradient in (reference() for reference in lent):
+            if gradient is not None and gradient.local.data_ptr() in in_use:
+                gradient.note_in(self._lent)
+            elif gradient is not None:
+                gradient.local, gradient.aliases = gradient.local.clone(), None
+
+    @_explaining_assertions()
     def backward(self, run: Callable[[], None], *, sync: bool = True, scale: float | None = None) -> None:
         """Call `run`, a backward of a loss times `scale`, and add the averaged, unscaled result to `p.grad`.
 
         Without `sync`, the reduction waits for a later backward where the layout allows it.
         """
+        self.require_no_strays()
         held = {} if self.pending else self._take_gradients()
+        self._reclaim_gradient_memory(held)
         defer = self.layout.can_defer and not (sync or held or self._fp32_gradients)
         self.deepspeed.set_gradient_accumulation_boundary(not defer)
         in_place = self.layout.before_backward(held)
         if scale is not None:
             for param in in_place:
                 held[param].mul_(scale)
-        self._arrivals.clear()
+        self._arrivals = arrivals = dict[Tensor, int]()
         # `engine.backward` would call `loss.backward` itself, past the module's own `backward` hook.
         self.deepspeed._backward_prologue()
-        run()
-        used = [] if defer else self._agree_on_used_parameters()
+        try:
+            run()
+        finally:
+            self._arrivals = None
+        used = [] if defer else self._agree_on_used_parameters(arrivals)
         self.deepspeed._backward_epilogue()
         self.pending = defer
         if defer:
@@ -100,20 +151,23 @@ class Engine:
                 gradient = gradient.float() if scale is None else gradient.float().div_(scale)
             if earlier is not None:
                 gradient = earlier if gradient is None else gradient.add_(earlier)
-            set_gradient(param, None if gradient is None else shard.wrap(gradient))
+            gradient = None if gradient is None else shard.wrap(gradient)
+            if self.layout.reuses_gradient_memory and isinstance(gradient, ShardedTensor):
+                gradient.note_in(self._lent)
+            set_gradient(param, gradient)
 
-    def _agree_on_used_parameters(self) -> list[Tensor]:
+    def _agree_on_used_parameters(self, arrivals: dict[Tensor, int]) -> list[Tensor]:
         """The parameters that have a gradient on any rank. Refuses a backward that the ranks would reduce unalike."""
         params, layout = list(self.shards), self.layout
-        used = [param in self._arrivals or param.grad is not None for param in params]
-        order = [0 if layout.reduces_in_any_order(param) else self._arrivals.get(param, 0) for param in params]
+        used = [param in arrivals or param.grad is not None for param in params]
+        order = [0 if layout.reduces_in_any_order(param) else arrivals.get(param, 0) for param in params]
         agreed = ranks.maximum([*used, *order, *(-place for place in order)])
         anywhere, latest, earliest = (agreed[i * len(params) : (i + 1) * len(params)] for i in range(3))
         if any(late != -early for late, early in zip(latest, earliest, strict=True)):
             self._refuse_uneven_use(dict(zip(params, zip(latest, earliest, strict=True), strict=True)))
         params = [param for param, is_used in zip(params, anywhere, strict=True) if is_used]
         for param in params:
-            if param not in self._arrivals:
+            if param not in arrivals:
                 layout.include(param)
         return params
 
@@ -180,21 +234,26 @@ class Engine:
     ) -> None:
         # A rank steps even the parameters of which it holds nothing, so that all ranks have the same keys and counts.
         state, copies = {}, []
+        stand_ins = {
+            param: stand_in_for(param, self.shards[param].master) for params in groups.values() for param in params
+        }
         for index, params in groups.items():
             group = optimizer.param_groups[index]
-            copies.append({**group, "params": [self.shards[param].master for param in params]})
+            copies.append({**group, "params": [stand_ins[param] for param in params]})
             for param in params:
                 shard, own = self.shards[param], optimizer.state.get(param, {})
                 if not is_placed(own, shard.shape, shard.split):
                     place_state(own, group, shard.shape, shard.split, self.device)
-                shard.master.grad = gradients[param].to(shard.master.dtype)
-                state[shard.master] = {key: local(value) for key, value in own.items()}
+                stand_in = stand_ins[param]
+                stand_in.grad = gradients[param].to(shard.master.dtype)
+                state[stand_in] = {key: local(value) for key, value in own.items()}
         step_copy(optimizer, copies, state, **kwargs)
         for params in groups.values():
             for param in params:
-                shard = self.shards[param]
-                shard.master.grad = None
-                for key, value in state[shard.master].items():
+                shard, stand_in = self.shards[param], stand_ins[param]
+                if stand_in.data_ptr() != shard.master.data_ptr():  # The step was `p.data = ...`.
+                    shard.master.copy_(stand_in)
+                for key, value in state[stand_in].items():
                     if value is not local(optimizer.state[param].get(key, ...)):
                         by_element = isinstance(value, Tensor) and value.shape == shard.master.shape
                         optimizer.state[param][key] = shard.wrap(value) if by_element else value

@@ -1,13 +1,14 @@
 """Parameters that ZeRO-3 has partitioned. They outlive an engine, so all that is known of them is on them."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dszero.engine import absent, ranks
-from dszero.engine.sharded_tensor import ShardedTensor, local_part, whole
+from dszero.engine.sharded_tensor import ShardedTensor, whole
 from dszero.engine.split import Split
 
 _METHODS_OF_ZERO3 = {
@@ -32,16 +33,14 @@ def is_held(param: Any) -> bool:
 
 def slices(param: Any) -> ShardedTensor:
     """The partitioned parameter's own storage. Always the same object, so that tied weights stay recognisable."""
-    split = Split.even(param.ds_numel, ranks.world_size())
+    keep_edits(param)
+    split = _split(param)
     own = split.of(ranks.rank())
     storage = param.ds_tensor.detach()[: own.stop - own.start]
     known = vars(param).get("ds_slices")
     if known is None or (known.dtype, known.device) != (storage.dtype, storage.device):
         param.ds_slices = ShardedTensor(storage, split, param.ds_shape)
     param.ds_slices.local = storage
-    if param.ds_persist and param.ds_status.name == "AVAILABLE":
-        # A small weight stays whole between steps, and that is the copy which an edit in place has reached.
-        storage.copy_(param.data.reshape(-1)[own])
     return param.ds_slices
 
 
@@ -61,20 +60,38 @@ def hold(param: Any, holder: Hashable) -> None:
 
 
 def release(param: Any, holder: Hashable) -> None:
-    """Keep what was done to the held parameter, and free the whole copy unless it is still in use."""
-    if holder not in param.ds_active_sub_modules:
-        return
-    own = slices(param)
-    own.local.copy_(local_part(param.data, own.split))
-    param.ds_active_sub_modules.remove(holder)
-    if not param.ds_active_sub_modules and not param.ds_persist:
+    if holder in param.ds_active_sub_modules:
+        param.ds_active_sub_modules.remove(holder)
+        drop_unused_copy(param)
+
+
+def drop_unused_copy(param: Any) -> None:
+    if not param.ds_active_sub_modules and not param.ds_persist and gathered_copy(param) is not None:
         param.partition()
+
+
+def keep_edits(param: Any) -> None:
+    """While there is a whole copy, that is what an edit in place reaches. The engine would throw it away."""
+    if param.ds_status.name == "AVAILABLE":
+        own = _split(param).of(ranks.rank())
+        param.ds_tensor.data[: own.stop - own.start] = param.data.reshape(-1)[own]
+
+
+def _split(param: Any) -> Split:
+    return Split.even(param.ds_numel, ranks.world_size())
+
+
+def _partition_with_edits(param: Any, partition: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    keep_edits(param)
+    partition(*args, **kwargs)
 
 
 def protect(module: nn.Module) -> None:
     """Without this, the user's code and `state_dict` see empty tensors, and `load_state_dict` refuses every shape."""
     for param in filter(is_partitioned, module.parameters()):
-        absent.guard(param, slices)
+        if not absent.is_guarded(param):
+            absent.guard(param, slices)
+            vars(param)["partition"] = functools.partial(_partition_with_edits, param, vars(param)["partition"])
     _remove_hooks(module)
     for owner in _owners(module):
         owner._register_state_dict_hook(_show_slices)
@@ -102,8 +119,9 @@ def _own(module: nn.Module) -> dict[str, Any]:
 
 def _show_slices(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name, param in _own(module).items():
-        if prefix + name in state and not is_held(param):
-            state[prefix + name] = slices(param)
+        if prefix + name in state:
+            copy = gathered_copy(param)
+            state[prefix + name] = slices(param) if copy is None else copy
 
 
 def _hold_for_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -41,7 +42,12 @@ def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     with ExitStack() as scope:
         # DeepSpeed takes this as the device's index. SLURM leaves it unset, and `devices=[2, 3]` makes it wrong.
-        scope.enter_context(_environment("LOCAL_RANK", str(device.index or 0)))
+        for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
+            scope.enter_context(_environment(name, str(device.index or 0)))
+        # Stage 3 reads it again in mid-run, when it must be the true one for Lightning.
+        deepspeed.runtime.zero.utils.os = SimpleNamespace(environ=dict(os.environ))
+        # The weights are equal on all ranks already, and its broadcast fails on those in `channels_last`.
+        scope.enter_context(mock.patch.object(deepspeed.DeepSpeedEngine, "_broadcast_model", _nothing))
         # Its shared-memory collectives need a compiler, and half a minute to build.
         scope.enter_context(mock.patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False))
         # It would cast frozen weights to the type of those that train.

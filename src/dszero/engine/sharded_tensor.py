@@ -1,5 +1,6 @@
 """A tensor of which each rank holds one slice."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -27,6 +28,7 @@ class ShardedTensor(Tensor):
     """
 
     local: Tensor
+    aliases: "list[weakref.ref[ShardedTensor]] | None" = None
     split: Split  # type: ignore[assignment]
 
     @staticmethod
@@ -63,7 +65,17 @@ class ShardedTensor(Tensor):
 
         args, kwargs = tree_map_only(Tensor, own_part, (args, kwargs or {}))
         result = func(*args, **kwargs)
-        return cls(result, model.split, model.shape) if target is None else target
+        if target is not None:
+            return target
+        wrapped = cls(result, model.split, model.shape)
+        if func.is_view and model.aliases is not None:
+            wrapped.note_in(model.aliases)
+        return wrapped
+
+    def note_in(self, aliases: "list[weakref.ref[ShardedTensor]]") -> None:
+        """List this tensor, and from now on each view of it."""
+        self.aliases = aliases
+        aliases.append(weakref.ref(self))
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {self.local.numel()} elements here)"

@@ -48,6 +48,7 @@ def _update(view: ShardView, optimizer: Optimizer, kwargs: dict[str, Any]) -> di
     view.send_local_writes()
     engine = view.engine
     assert engine is not None
+    engine.require_no_strays()
     params = [param for param in parameters_of(optimizer) if param in engine.shards]
     shares, hidden = {}, {}
     for param in params:

@@ -29,6 +29,14 @@ class Twin(Optimizer):
             self.update(self.param_groups[0]["params"])
 
 
+def stand_in_for(param: Tensor, master: Tensor) -> Tensor:
+    """The master's memory, with the marks that the user has put on the parameter for the optimizer to read."""
+    stand_in = master.detach()
+    marks = {name: value for name, value in vars(param).items() if not name.startswith("ds_") and not callable(value)}
+    vars(stand_in).update(marks)
+    return stand_in
+
+
 def step_copy(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State], **kwargs: Any) -> None:
     """One step of a throw-away copy of `optimizer`, on other tensors.
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from dszero.config.keys import TEXT
+from dszero.config.keys import TEXT, require
 from dszero.errors import ConfigError
-from dszero.recipes.language_model import LanguageModel, require
+from dszero.recipes.language_model import LanguageModel
 
 
 class HuggingFaceModel(LanguageModel):
@@ -17,7 +17,7 @@ class HuggingFaceModel(LanguageModel):
     def __init__(self, name: str, lr: float = 5e-5, weight_decay: float = 0.01) -> None:
         super().__init__(lr, weight_decay)
         self.save_hyperparameters()
-        require("model", name=(name, TEXT))
+        require("model.", name=(name, TEXT))
         try:
             from transformers import AutoModelForCausalLM, AutoTokenizer
         except ImportError:

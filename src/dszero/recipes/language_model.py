@@ -10,16 +10,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from typing_extensions import override
 
-from dszero.config.keys import AMOUNT, Kind
-from dszero.errors import raise_problems
-
-
-def require(section: str, **settings: tuple[Any, Kind]) -> None:
-    raise_problems(
-        f"{section}.{name}: {value!r} is not valid. Set it to {kind.name}."
-        for name, (value, kind) in settings.items()
-        if not kind.accepts(value)
-    )
+from dszero.config.keys import AMOUNT, require
 
 
 class LanguageModel(LightningModule, ABC):
@@ -30,7 +21,7 @@ class LanguageModel(LightningModule, ABC):
 
     def __init__(self, lr: float, weight_decay: float) -> None:
         super().__init__()
-        require("model", lr=(lr, AMOUNT), weight_decay=(weight_decay, AMOUNT))
+        require("model.", lr=(lr, AMOUNT), weight_decay=(weight_decay, AMOUNT))
         self.lr, self.weight_decay = lr, weight_decay
 
     @abstractmethod

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
-from dszero.config.keys import Kind, whole
+from dszero.config.keys import Kind, require, whole
 from dszero.errors import ConfigError
-from dszero.recipes.language_model import require
 
 MAX_BYTES = 2**28
 _FEWEST_TOKENS = 32
@@ -30,7 +29,7 @@ class TextData(LightningDataModule):
     ) -> None:
         super().__init__()
         require(
-            "data",
+            "data.",
             batch_size=(batch_size, whole(1)),
             length=(length, whole(1)),
             validation_share=(validation_share, _SHARE),

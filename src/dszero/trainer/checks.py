@@ -18,6 +18,7 @@ from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
 from dszero.engine import runtime
 from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine.partition import shape_of
 from dszero.engine.probe import Probes
 from dszero.errors import some
 from dszero.trainer.facts import DTYPE_NAMES
@@ -78,6 +79,22 @@ def model_problems(trainer: Trainer) -> Iterator[str]:
             yield f"{name}: sparse gradients cannot be sharded. Set sparse=False."
     if ignored := ignored_by_ddp(module) & dict(module.named_parameters()).keys():
         yield f"_ddp_params_and_buffers_to_ignore: parameters cannot differ by rank. Remove {some(sorted(ignored))}."
+
+
+def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str]:
+    layout, stage = LAYOUT_OF_STAGE[settings.stage], f"stage={settings.stage}"
+    first_at: dict[int, tuple[str, bool]] = {}
+    for name, param in module.named_parameters():
+        if layout.partitions_weights and not shape_of(param).numel():
+            yield f"{name} has no elements, which {stage} cannot partition. Make it a buffer, or use stage=2."
+        elif layout.partitions_state and param.data_ptr():
+            first, trains = first_at.setdefault(param.data_ptr(), (name, param.requires_grad))
+            if first != name and (trains or param.requires_grad):
+                yield f"{name} shares memory with {first}, and {stage} would part them. Make them one Parameter."
+    for name, child in module.named_modules() if layout.partitions_weights else ():
+        if isinstance(child, torch.jit.ScriptModule | torch._dynamo.OptimizedModule):
+            yield f"{name} is scripted or compiled, so {stage} cannot gather for it. Leave it plain, or use stage=2."
+            return
 
 
 def optimizer_problems(trainer: Trainer, settings: Settings, probes: Probes) -> Iterator[str]:

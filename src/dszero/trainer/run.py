@@ -58,6 +58,7 @@ class Run:
         self.view.attach()
 
         problems = list(checks.trainer_problems(trainer, self.settings))
+        problems += checks.layout_problems(module, self.settings)
         if self.training:
             self.stepper = Stepper(trainer, self.settings, self.view)
             self._batch_size = self._early_batch_size()
@@ -113,6 +114,9 @@ class Run:
         if self.training and (outgrown or not all(map(self._probes.is_known, view.optimizers))):
             self._raise(self._training_problems())
         if outgrown or (view.engine is None and (self.training or self._partitions_weights)):
+            if outgrown:  # The user may have added a layer.
+                view.send_local_writes()
+                replicas.broadcast_weights(self.module)
             facts = read_facts(self.trainer, self._batch_size)
             if self.training or facts.parameters:
                 self.config = resolve(self.settings, facts)

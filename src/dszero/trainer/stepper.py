@@ -4,12 +4,14 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
 
 from dszero.config.settings import Settings
 from dszero.engine import ranks
@@ -45,10 +47,15 @@ class Stepper:
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         loss, scale = self.plugin.pre_backward(loss, self.module), self.scale
         scaled = loss.float() * self.loss_scale.value if isinstance(self.loss_scale, DeepSpeedLossScale) else loss
-        self.view.backward(
-            lambda: self.plugin.backward(scaled, self.module, optimizer, *args, **kwargs), sync=self.sync, scale=scale
-        )
-        self._keep_gradients_whole()
+
+        def reduced(run: Callable[[], None]) -> None:
+            self.view.backward(run, sync=self.sync, scale=scale)
+            self._keep_gradients_whole()
+
+        if is_overridden("backward", self.module):
+            self.plugin.backward(_calling(reduced, scaled), self.module, optimizer, *args, **kwargs)
+        else:
+            reduced(lambda: self.plugin.backward(scaled, self.module, optimizer, *args, **kwargs))
         with self._whole_for(self._after_backward):
             return self.plugin.post_backward(loss, self.module)
 
@@ -98,6 +105,20 @@ class Stepper:
     def _whole_for(self, hooks: list[str]) -> AbstractContextManager[None]:
         # The weights too: torch refuses `p.grad = ...` on a partitioned parameter, and `p.norm()` would be 0.
         return self.view.gathered([], list(self.module.parameters()), grads=True) if hooks else nullcontext()
+
+
+def _calling(reduced: Callable[[Callable[[], None]], None], loss: Tensor) -> Tensor:
+    """`loss`, whose backward goes through `reduced`, so that the user's next line already sees complete gradients."""
+
+    class Loss(Tensor):
+        @classmethod
+        def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func not in (Tensor.backward, torch.autograd.backward):
+                return super().__torch_function__(func, types, args, kwargs)
+            plain_args, plain_kwargs = tree_map_only(cls, lambda each: each.as_subclass(Tensor), (args, kwargs or {}))
+            return reduced(lambda: func(*plain_args, **plain_kwargs))
+
+    return loss.as_subclass(Loss)
 
 
 def _loss_scale(plugin: Precision, settings: Settings, trainer: Trainer) -> LossScale | None:

@@ -231,9 +231,12 @@ class DSZeroStrategy(DDPStrategy):
         self.model = view.engine.root if view.engine and not run.is_whole else view.module
         view.in_step = True
         try:
-            return step(*args, **kwargs)
+            output = step(*args, **kwargs)
         finally:
             self.model, view.in_step = view.module, False
+        if view.engine and not run.trainer.training:
+            view.engine.layout.after_evaluation_step()
+        return output
 
     @contextmanager
     @override

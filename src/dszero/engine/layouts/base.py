@@ -1,8 +1,8 @@
 """What every storage layout tells about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -38,6 +38,7 @@ class Layout(ABC):
 
     partitions_state: ClassVar[bool] = True
     partitions_weights: ClassVar[bool] = False
+    reuses_gradient_memory: ClassVar[bool] = False
     can_defer: bool = False
     """Whether gradients can stay local and unreduced until a later backward."""
     reduces_in_backward: bool = False
@@ -81,10 +82,12 @@ class Layout(ABC):
     def step(self) -> None:
         self.engine.step()
 
-    @contextmanager
-    def without_gathering(self, module: nn.Module) -> Iterator[None]:
+    def after_evaluation_step(self) -> None:  # noqa: B027
+        """No backward follows."""
+
+    def without_gathering(self, module: nn.Module) -> AbstractContextManager[None]:
         """A scope in which a forward of `module`, whose weights are held whole, involves no other rank."""
-        yield
+        return nullcontext()
 
     def before_destroy(self, healthy: bool) -> None:  # noqa: B027
         """`healthy` is false after an exception, when the other ranks cannot be waited for."""

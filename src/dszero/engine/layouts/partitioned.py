@@ -1,9 +1,7 @@
 """Stage 3: each parameter is dealt out evenly, and is whole only while its module runs."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from typing_extensions import override
 
 from dszero.engine import partition, ranks
 from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
+from dszero.engine.layouts.gathering import Gathering
 from dszero.engine.split import Split
 
 _LEFT_ON_MODULES = {
@@ -22,12 +21,11 @@ _ADDED_TO_MODULES = {
     "ds_external_parameters", "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_model_granularity",
     "ds_recompute_parameters",
 }  # fmt: skip
-_PINNED = -2
-"""Stands among the ids of the modules that use a parameter."""
 
 
 class Partitioned(Layout):
     partitions_weights = True
+    reuses_gradient_memory = True
     reduces_in_backward = True
 
     @classmethod
@@ -43,15 +41,7 @@ class Partitioned(Layout):
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
         self.zero = zero = engine.optimizer
-        self.gatherer = zero.parameter_offload if params else zero
-        self._paused: list[set[nn.Module]] = []
-        self._pinned: set[Any] = set()
-        self._graph_is_kept = False
-        self._mend_gathering()
-        self._mend_repeated_backward()
-        self._handles = [handle for module in (engine.module, *engine.module.children()) for handle in _box(module)]
-        for param in engine.module.parameters():
-            param.ds_prefetches = engine.module.ds_inflight_param_registry
+        self.gathering = Gathering(engine.module, zero.parameter_offload if params else zero)
         if not params:
             return
 
@@ -66,39 +56,6 @@ class Partitioned(Layout):
                 own, (_, offset, _) = split.within_part(ranks.rank()), zero.grad_position[zero.get_param_id(param)]
                 self.shards[param] = Shard(split, param.ds_shape, master.data[offset:][own])
                 self._gradients[param] = zero._get_fp32_grad_state_partition(param, False)[0][own]
-
-    def _mend_gathering(self) -> None:
-        from deepspeed.runtime.zero import parameter_offload
-
-        def mended(action: Callable[[nn.Module], None], if_paused: Callable[[nn.Module], Any]) -> Callable[..., None]:
-            def run(module: nn.Module) -> None:
-                if any(module in modules for modules in self._paused):
-                    if_paused(module)
-                    return
-                # Weights that were gathered under inference mode and kept could not train afterwards.
-                with torch.inference_mode(False):
-                    action(module)
-
-            return run
-
-        gatherer, stack = self.gatherer, parameter_offload.FWD_MODULE_STACK
-        gatherer.pre_sub_module_forward_function = mended(gatherer.pre_sub_module_forward_function, stack.append)
-        gatherer.post_sub_module_forward_function = mended(gatherer.post_sub_module_forward_function, lambda _: None)
-
-    def _mend_repeated_backward(self) -> None:
-        """The engine gathers for one backward a forward, so weights stay whole if a backward keeps its graph."""
-        from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
-
-        gather = self.gatherer.pre_sub_module_backward_function
-
-        def gather_and_pin(module: nn.Module) -> None:
-            gather(module)
-            self._graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
-            for param in iter_params(module, vars(module).get("_z3_leaf", False)) if self._graph_is_kept else ():
-                param.ds_active_sub_modules.add(_PINNED)
-                self._pinned.add(param)
-
-        self.gatherer.pre_sub_module_backward_function = gather_and_pin
 
     def _mend_step(self) -> None:
         """The gradients are in `p.grad`, so the engine's step has none to fill in, copy, measure or scale."""
@@ -122,7 +79,7 @@ class Partitioned(Layout):
     @override
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
         self.zero.clear_backward_seen_flag()
-        self._graph_is_kept = False
+        self.gathering.before_backward()
         self.zero._coalesce_grad_reduction = False
         in_place = {p for p, grad in held.items() if grad.numel() and grad.data_ptr() == self._gradients[p].data_ptr()}
         # The engine adds to the buffers of these parameters, and overwrites the others'.
@@ -140,68 +97,48 @@ class Partitioned(Layout):
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
         self.zero._coalesce_grad_reduction = True
-        while self._pinned and not self._graph_is_kept:
-            partition.release(self._pinned.pop(), _PINNED)
+        self.gathering.after_backward()
         return {param: self._gradients[param] for param in params}
 
     @override
     def follow_edits(self) -> None:
-        for param in self.gatherer.persistent_parameters:
-            partition.slices(param)
+        for param in self._partitioned():
+            partition.keep_edits(param)
         super().follow_edits()
 
     @override
-    @contextmanager
-    def without_gathering(self, module: nn.Module) -> Iterator[None]:
-        self._paused.append(set(module.modules()))
-        try:
-            yield
-        finally:
-            self._paused.pop()
+    def after_evaluation_step(self) -> None:
+        self.gathering.settle()
+
+    @override
+    def without_gathering(self, module: nn.Module) -> AbstractContextManager[None]:
+        return self.gathering.paused(module)
 
     @override
     def before_destroy(self, healthy: bool) -> None:
-        for param in self.engine.module.parameters():
+        for param in self._partitioned():
             if healthy:
                 partition.gathered_copy(param)  # Waits for a prefetch that is still in flight.
-                partition.slices(param)  # Keeps an edit of a small weight.
+                partition.keep_edits(param)
             param.ds_active_sub_modules.clear()
             param.data, param.ds_status = param.new_empty(0), type(param.ds_status).NOT_AVAILABLE
+
+    def _partitioned(self) -> list[Any]:
+        """The user may have added parameters since the engine started."""
+        return list(filter(partition.is_partitioned, self.engine.module.parameters()))
 
     @override
     def after_destroy(self) -> None:
         from deepspeed.runtime.zero import linear, parameter_offload, partition_parameters
 
-        for handle in self._handles:
-            handle.remove()
+        self.gathering.remove()
         modules = set(self.engine.module.modules())
         for module in modules:
-            module._parameters = dict(OrderedDict.items(module._parameters))
+            module._parameters = dict(dict.items(module._parameters))
             drop_attributes(module, _LEFT_ON_MODULES | _ADDED_TO_MODULES)
-        for param in self.engine.module.parameters():
-            drop_attributes(param, {"_z3_optimizer", "ds_prefetches", "ds_z3_leaf_module"})
+        for param in self._partitioned():
+            drop_attributes(param, {"_z3_optimizer", "ds_on_use", "ds_prefetches", "ds_z3_leaf_module"})
         stack = parameter_offload.FWD_MODULE_STACK  # An exception in a forward leaves its modules here.
         stack[:] = [module for module in stack if module not in modules]
         if torch.nn.functional.linear is linear.zero3_linear_wrap and not stack:
             torch.nn.functional.linear = partition_parameters.InsertPostInitMethodToModuleSubClasses.linear_bk
-
-
-@dataclass
-class _Boxed:
-    value: Any
-
-
-def _box(module: nn.Module) -> list[Any]:
-    """The engine's hook calls `vars` on an output of a type it does not know, which a step's number or array lacks."""
-
-    def wrap(_: nn.Module, __: Any, output: Any) -> Any:
-        known = output is None or isinstance(output, Tensor | dict | list | tuple) or hasattr(output, "__dict__")
-        return None if known else [_Boxed(output)]
-
-    def unwrap(_: nn.Module, __: Any, output: Any) -> Any:
-        return output[0].value if type(output) is list and output and isinstance(output[0], _Boxed) else None
-
-    wrapping = module.register_forward_hook(wrap)
-    for key in list(module._forward_hooks)[-3:-1]:  # The engine's two hooks go between ours.
-        module._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
-    return [wrapping, module.register_forward_hook(unwrap)]

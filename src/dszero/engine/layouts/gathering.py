@@ -1,0 +1,138 @@
+"""Mends when ZeRO-3 makes a weight whole, and when it lets go of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from dszero.engine import partition
+
+_PINNED = -2
+"""Stands among the ids of the modules that use a parameter."""
+
+
+class Gathering:
+    def __init__(self, root: nn.Module, gatherer: Any) -> None:
+        self._root, self._gatherer = root, gatherer
+        self._paused: list[set[nn.Module]] = []
+        self._pinned: dict[Any, None] = {}
+        self._graph_is_kept = False
+        self._mend_forward()
+        self._mend_repeated_backward()
+        self._handles = [handle for module in root.modules() for handle in self._mend_outputs(module)]
+        self._handles.append(root.register_forward_pre_hook(lambda *_: self._await_writes(), prepend=True))
+        for param in root.parameters():
+            vars(param).update(ds_prefetches=root.ds_inflight_param_registry, ds_on_use=self._on_use)
+
+    def _mend_forward(self) -> None:
+        from deepspeed.runtime.zero import parameter_offload
+
+        def mended(action: Callable[[nn.Module], None], if_paused: Callable[[nn.Module], Any]) -> Callable[..., None]:
+            def run(module: nn.Module) -> None:
+                if any(module in modules for modules in self._paused):
+                    if_paused(module)
+                    return
+                # Weights that were gathered under inference mode and kept could not train afterwards.
+                with torch.inference_mode(False):
+                    action(module)
+
+            return run
+
+        gatherer, stack = self._gatherer, parameter_offload.FWD_MODULE_STACK
+        gatherer.pre_sub_module_forward_function = mended(gatherer.pre_sub_module_forward_function, stack.append)
+        gatherer.post_sub_module_forward_function = mended(gatherer.post_sub_module_forward_function, lambda _: None)
+
+    def _mend_repeated_backward(self) -> None:
+        """The engine gathers for one backward a forward, so weights stay whole if a backward keeps its graph."""
+        gather = self._gatherer.pre_sub_module_backward_function
+
+        def gather_and_pin(module: nn.Module) -> None:
+            gather(module)
+            self._graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+            if self._graph_is_kept:
+                self._pin_weights_of(module)
+
+        self._gatherer.pre_sub_module_backward_function = gather_and_pin
+
+    def _mend_outputs(self, module: nn.Module) -> list[Any]:
+        """The engine finds a module's backward by the tensors in its output, and calls `vars` on any other value."""
+        if "ds_id" not in vars(module):  # It lies inside a leaf module, and has no hooks.
+            return []
+
+        def wrap(_: nn.Module, __: Any, output: Any) -> Any:
+            if output is None or isinstance(output, Tensor):
+                return None
+            is_plain = all(leaf is None or isinstance(leaf, Tensor | Number | str) for leaf in tree_leaves(output))
+            if not is_plain and torch.is_grad_enabled():  # Such as a distribution, which hides its tensors.
+                self._pin_weights_of(module)
+            return None if isinstance(output, dict | list | tuple) or hasattr(output, "__dict__") else [_Boxed(output)]
+
+        def unwrap(_: nn.Module, __: Any, output: Any) -> Any:
+            return output[0].value if type(output) is list and output and isinstance(output[0], _Boxed) else None
+
+        wrapping = module.register_forward_hook(wrap)
+        for key in list(module._forward_hooks)[-3:-1]:  # The engine's two hooks go between ours.
+            module._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
+        return [wrapping, module.register_forward_hook(unwrap)]
+
+    def _on_use(self, param: Any) -> bool:
+        """Inside a step, gather a weight that the user's code reaches past its module, as through `parameters()`."""
+        if self._paused or not self._root._parameters._in_forward:  # type: ignore[attr-defined]
+            return False
+        self._await_writes()
+        partition.hold(param, _PINNED)
+        self._pinned[param] = None
+        return True
+
+    def _pin_weights_of(self, module: nn.Module) -> None:
+        from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+
+        for param in iter_params(module, vars(module).get("_z3_leaf", False)):
+            if partition.is_partitioned(param):
+                param.ds_active_sub_modules.add(_PINNED)
+                self._pinned[param] = None
+
+    def _await_writes(self) -> None:
+        """The engine gathers on a stream of its own, which would not wait for an edit of the slices."""
+        if (stream := self._gatherer._DeepSpeedZeRoOffload__allgather_stream) is not None:
+            stream.wait_stream(torch.cuda.current_stream())
+
+    def before_backward(self) -> None:
+        self._graph_is_kept = False
+        self._await_writes()
+
+    def after_backward(self) -> None:
+        if not self._graph_is_kept:
+            self._unpin()
+
+    def settle(self) -> None:
+        """Free what the engine has kept for a backward that will not come."""
+        self._unpin()
+        for param in filter(partition.is_partitioned, self._root.parameters()):
+            partition.drop_unused_copy(param)
+
+    def _unpin(self) -> None:
+        while self._pinned:
+            partition.release(self._pinned.popitem()[0], _PINNED)
+
+    @contextmanager
+    def paused(self, module: nn.Module) -> Iterator[None]:
+        self._paused.append(set(module.modules()))
+        try:
+            yield
+        finally:
+            self._paused.pop()
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+
+@dataclass
+class _Boxed:
+    value: Any
