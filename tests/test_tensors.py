@@ -10,7 +10,7 @@ import torch.distributed as dist
 import dszero
 from dszero import tensors
 from tests.support.training import DDP, Net, assert_close, device, every_stage, fit, hooks, sharded_stages
-from tests.trainer.test_precision import mixed_fp16
+from tests.trainer.test_precision import TORCHS_LINEAR, mixed_fp16
 
 pytestmark = [pytest.mark.ranks]
 
@@ -45,8 +45,7 @@ def test_read_and_norm_equal_plain_torch(stage, half):
 
     flags = {"max_steps": 2, "accumulate_grad_batches": 2}
     fit(DDP, callbacks=[hooks(on_before_optimizer_step=plain)], **flags, **(mixed_fp16() if half else {}))
-    # Stage 3's own `linear` rounds fp16 unlike torch's.
-    settings = {"deepspeed": {"zero_optimization": {"memory_efficient_linear": False}}} if half and stage == 3 else {}
+    settings = TORCHS_LINEAR if half and stage == 3 else {}
     fit(
         stage,
         None,

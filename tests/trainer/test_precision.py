@@ -12,6 +12,8 @@ import dszero
 from tests.support.training import DDP, Net, assert_close, device, every_stage, fit, hooks, loader
 
 pytestmark = [pytest.mark.ranks]
+TORCHS_LINEAR = {"deepspeed": {"zero_optimization": {"memory_efficient_linear": False}}}
+"""Under autocast, stage 3's own `linear` rounds unlike torch's, which is a listed difference from DDP."""
 
 
 def mixed_fp16(**scaler):
@@ -39,6 +41,8 @@ def test_mixed_keeps_fp32_weights_and_inputs_and_runs_under_autocast(stage, prec
         torch.float32,
         torch.half if precision == "16-mixed" else torch.bfloat16,
     )
+    if stage == 3:
+        actual = fit(stage, Watching(), TORCHS_LINEAR, data=data, max_steps=2, **flags())
     assert_close(actual, expected)
 
 
