@@ -22,9 +22,6 @@ from dszero.engine.split import Split
 from dszero.engine.twin import place_state
 from dszero.errors import ShardError, some
 
-_UNTIL_BACKWARD = -1
-"""Stands among the ids of the modules that use a parameter, so the engine keeps it whole but may take it back."""
-
 _views: "weakref.WeakKeyDictionary[ShardView, None]" = weakref.WeakKeyDictionary()
 
 
@@ -49,7 +46,6 @@ class ShardView:
         """The kinds of state that are on the host."""
         self._frozen: list[nn.Parameter] = []
         self._unsent: dict[int, tuple[Tensor, Split]] = {}
-        self._kept_for_backward: list[Tensor] = []
 
     def attach(self) -> None:
         """Make this the view that `view_of` finds for the module's parameters as they are now."""
@@ -122,7 +118,7 @@ class ShardView:
         if self.engine is not None:
             engine, self.engine = self.engine, None
             engine.stop(healthy)
-        self.readable, self._unsent, self._kept_for_backward, self._frozen = set(), {}, [], []
+        self.readable, self._unsent, self._frozen = set(), {}, []
 
     def backward(self, run: Callable[[], None], *, sync: bool = True, scale: float | None = None) -> None:
         assert self.engine is not None
@@ -130,8 +126,6 @@ class ShardView:
         self.send_local_writes()
         self.engine.backward(run, sync=sync, scale=scale)
         self.readable = set(self.engine.shards) if sync else set()
-        while self._kept_for_backward:
-            partition.release(self._kept_for_backward.pop(), _UNTIL_BACKWARD)
         if thawed := {param for param in self._frozen if param.requires_grad and param.grad is not None}:
             raise ShardError(
                 f"{some(self.names(thawed))}: unfrozen for the first time inside a training step, which is too late "
@@ -222,9 +216,8 @@ class ShardView:
             yield
 
     def _release(self, param: Any, holder: object) -> None:
-        if self.in_step and torch.is_grad_enabled():  # The loss may depend on the whole weight.
-            param.ds_active_sub_modules.add(_UNTIL_BACKWARD)
-            self._kept_for_backward.append(param)
+        if self.engine and self.in_step and torch.is_grad_enabled():  # The loss may depend on the whole weight.
+            self.engine.layout.keep_for_backward(param)
         partition.release(param, holder)
 
     def _shard_gradients_again(self, sharded: dict[Tensor, ShardedTensor]) -> None:

@@ -82,6 +82,9 @@ class Layout(ABC):
     def step(self) -> None:
         self.engine.step()
 
+    def keep_for_backward(self, param: Tensor) -> None:  # noqa: B027
+        """Leave a weight that is whole now as it is, until a backward has used it."""
+
     def after_evaluation_step(self) -> None:  # noqa: B027
         """No backward follows."""
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from dszero.engine import partition
 
-_PINNED = -2
+_PINNED = -1
 """Stands among the ids of the modules that use a parameter."""
 
 
@@ -86,7 +86,7 @@ class Gathering:
             return False
         self._await_writes()
         partition.hold(param, _PINNED)
-        self._pinned[param] = None
+        self.pin(param)
         return True
 
     def _pin_weights_of(self, module: nn.Module) -> None:
@@ -94,8 +94,12 @@ class Gathering:
 
         for param in iter_params(module, vars(module).get("_z3_leaf", False)):
             if partition.is_partitioned(param):
-                param.ds_active_sub_modules.add(_PINNED)
-                self._pinned[param] = None
+                self.pin(param)
+
+    def pin(self, param: Any) -> None:
+        """Keep the engine from freeing a whole weight before the end of the next ordinary backward."""
+        param.ds_active_sub_modules.add(_PINNED)
+        self._pinned[param] = None
 
     def _await_writes(self) -> None:
         """The engine gathers on a stream of its own, which would not wait for an edit of the slices."""

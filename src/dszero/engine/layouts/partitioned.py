@@ -107,6 +107,10 @@ class Partitioned(Layout):
         super().follow_edits()
 
     @override
+    def keep_for_backward(self, param: Tensor) -> None:
+        self.gathering.pin(param)
+
+    @override
     def after_evaluation_step(self) -> None:
         self.gathering.settle()
 
