@@ -10,11 +10,13 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 import dszero
+from dszero.callbacks import GradientMonitor
 from dszero.config.document import read_document
 from dszero.config.keys import KEYS, Key
 from dszero.config.resolve import Facts, conflicts, resolve
 from dszero.config.settings import parse_settings
 from dszero.config.validate import entries
+from dszero.recipes import GPT, TextData
 
 
 def problems(**arguments):
@@ -180,3 +182,9 @@ def test_the_table_knows_every_key_of_deepspeeds_own_sections():
     ):
         names = {name for key, field in model.model_fields.items() for name in (key, field.alias) if name}
         assert names == KEYS[section].keys()
+
+
+@pytest.mark.parametrize(("make", "name"), [(GradientMonitor, "depth"), (GPT, "layers"), (TextData, "batch_size")])
+def test_a_count_that_is_used_as_it_is_must_be_an_integer(make, name):
+    with pytest.raises(dszero.ConfigError, match=rf"\.{name}: 2\.0 is not valid"):
+        make(**{name: 2.0})

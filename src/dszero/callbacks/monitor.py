@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, Trainer
 
-from dszero.config.keys import require, whole
+from dszero.config.keys import integer, require
 
 
 class Monitor(Callback):
@@ -31,7 +31,7 @@ class Monitor(Callback):
 
 
 def require_count(owner: Callback, name: str, value: Any) -> None:
-    require(f"{type(owner).__name__}.", **{name: (value, whole(1))})
+    require(f"{type(owner).__name__}.", **{name: (value, integer(1))})
 
 
 def _step(trainer: Trainer) -> int:

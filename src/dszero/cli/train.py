@@ -20,7 +20,7 @@ from omegaconf import DictConfig
 
 from dszero.cli.sections import Builder
 from dszero.cli.terminal import printable
-from dszero.config.keys import require, whole
+from dszero.config.keys import integer, require
 from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError, ShardError, raise_problems
 from dszero.recipes import LanguageModel
 
@@ -56,7 +56,7 @@ def train(config: DictConfig) -> None:
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
         lambda record: "Tip:" not in record.getMessage()
     )
-    require("", seed=(config.seed, whole(0, 2**32 - 1)), **{"sample.tokens": (config.sample.tokens, whole(0))})
+    require("", seed=(config.seed, integer(0, 2**32 - 1)), **{"sample.tokens": (config.sample.tokens, integer(0))})
     seed_everything(config.seed)
     trainer, model, data = _build(config)
     if trainer.world_size > 1 and HydraConfig.get().mode == RunMode.MULTIRUN:

@@ -29,6 +29,12 @@ def whole(least: int, most: float = math.inf) -> Kind:
     return Kind(name, lambda value: _is_number(value) and value == int(value) and least <= value <= most, int)
 
 
+def integer(least: int, most: float = math.inf) -> Kind:
+    """For an argument that is used as it is. `whole` also takes a file's `5e8`, and converts it."""
+    kind = whole(least, most)
+    return Kind(kind.name, lambda value: type(value) is int and kind.accepts(value))
+
+
 def one_of(*choices: Any) -> Kind:
     return Kind(
         "one of " + ", ".join(map(repr, choices)),

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from typing_extensions import override
 
-from dszero.config.keys import require, whole
+from dszero.config.keys import integer, require
 from dszero.errors import ConfigError
 from dszero.recipes.language_model import LanguageModel
 
@@ -41,7 +41,7 @@ class GPT(LanguageModel):
     ) -> None:
         super().__init__(lr, weight_decay)
         self.save_hyperparameters()
-        count = whole(1)
+        count = integer(1)
         require("model.", layers=(layers, count), width=(width, count), heads=(heads, count), context=(context, count))
         if width % heads:
             raise ConfigError(f"model.heads={heads} does not divide model.width={width}. Change one of them.")

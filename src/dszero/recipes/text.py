@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
-from dszero.config.keys import Kind, require, whole
+from dszero.config.keys import Kind, integer, require
 from dszero.errors import ConfigError
 
 MAX_BYTES = 2**28
@@ -30,8 +30,8 @@ class TextData(LightningDataModule):
         super().__init__()
         require(
             "data.",
-            batch_size=(batch_size, whole(1)),
-            length=(length, whole(1)),
+            batch_size=(batch_size, integer(1)),
+            length=(length, integer(1)),
             validation_share=(validation_share, _SHARE),
         )
         self.batch_size, self.length, self.validation_share = batch_size, length, validation_share
