@@ -1,5 +1,10 @@
 _target_: dszero.DSZeroStrategy
-stage: null # 2, unless the DeepSpeed config names another.
+stage: null # 2, or 1 with a pipeline, unless the DeepSpeed config names another.
+pipeline:
+  stages: 1
+  micro_batches: null
+  partition: parameters
+activation_checkpointing: false
 checkpoint:
   format: full
   async_save: false

@@ -2,13 +2,14 @@
 
 from dszero import callbacks, tensors
 from dszero.checkpoint.reading import read_checkpoint
-from dszero.config.settings import CheckpointConfig, StrategyConfig
+from dszero.config.settings import CheckpointConfig, PipelineConfig, StrategyConfig
 from dszero.errors import (
     CheckpointError,
     CheckpointNotFoundError,
     ConfigError,
     DSZeroError,
     NonFiniteError,
+    PipelineError,
     ShardError,
 )
 from dszero.tensors import gathered, offloaded
@@ -23,6 +24,8 @@ __all__ = [
     "DSZeroError",
     "DSZeroStrategy",
     "NonFiniteError",
+    "PipelineConfig",
+    "PipelineError",
     "ShardError",
     "StrategyConfig",
     "callbacks",

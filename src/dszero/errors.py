@@ -20,6 +20,13 @@ class ConfigError(DSZeroError, ValueError):
         return "\n  ".join([f"{count} in the settings", *self.problems])
 
 
+class PipelineError(ConfigError):
+    """A step did something that a pipeline cannot run right. Every stage raises it, before the optimizer steps."""
+
+    def __str__(self) -> str:
+        return "\n".join(self.problems)
+
+
 class ShardError(DSZeroError, RuntimeError):
     """Sharded state was used in a way, or at a moment, that would give a wrong result."""
 

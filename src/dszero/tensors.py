@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from dszero.engine import keepers, parking, partition, ranks
 from dszero.engine import norms as _norms
-from dszero.engine import parking, partition, ranks
 from dszero.engine import sharded_tensor as _sharded
 from dszero.engine.gradients import set_gradient
 from dszero.engine.sharded_tensor import ShardedTensor
+from dszero.engine.split import covers
 from dszero.engine.twin import is_by_element
 from dszero.engine.view import ShardView, view_of
 from dszero.errors import ShardError, nearest
@@ -149,7 +150,7 @@ def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str,
     view = view_of(params[0]) if params else None
     states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
     kinds: dict[str, list[Any]] = {
-        "weights": [view.weight(param) if view else param for param in params],
+        "weights": [keepers.stored(param) for param in params],
         "gradients": [param.grad for param in params],
         "optimizer": [*states, *(view.masters.values() if view else ())],
     }
@@ -199,13 +200,18 @@ def _listed(params: Parameters) -> list[Tensor]:
 
 
 def _cut(view: ShardView | None, param: Tensor, value: Tensor) -> Tensor:
-    if view is None or isinstance(value, ShardedTensor):
+    if view is None:
         return value
     split = view.split_of(param)
+    if isinstance(value, ShardedTensor):
+        recut = value.split != split and covers(value.split, split)
+        return ShardedTensor(_sharded.local_part(value, split), split, value.shape) if recut else value
     return ShardedTensor(_sharded.local_part(value.to_dense(), split), split, value.shape)
 
 
 def _find(view: ShardView | None, param: Tensor, what: str, optimizer: Optimizer | None) -> Any:
+    if view:
+        view.require_all_ranks()
     if what == "weight":
         return view.master(param) if view else param.data
     if what == "grad":

@@ -3,6 +3,7 @@
 from dszero.callbacks.gradient_monitor import GradientMonitor
 from dszero.callbacks.memory_monitor import MemoryMonitor
 from dszero.callbacks.overflow_monitor import OverflowMonitor
+from dszero.callbacks.pipeline_monitor import PipelineMonitor
 from dszero.callbacks.sharded_ema import ShardedEMA
 
-__all__ = ["GradientMonitor", "MemoryMonitor", "OverflowMonitor", "ShardedEMA"]
+__all__ = ["GradientMonitor", "MemoryMonitor", "OverflowMonitor", "PipelineMonitor", "ShardedEMA"]

@@ -57,7 +57,7 @@ class MemoryMonitor(Monitor):
             return
         metrics, self._metrics = dict(sorted(self._metrics.items())), {}
         own = torch.tensor(list(metrics.values()), device=trainer.strategy.root_device)
-        worst = trainer.strategy.reduce(own, reduce_op="max").tolist()
+        worst = trainer.strategy.reduce(own, torch.distributed.group.WORLD, reduce_op="max").tolist()
         self.publish(trainer, {f"memory/{name}": value for name, value in zip(metrics, worst, strict=True)})
 
     @override

@@ -48,7 +48,8 @@ def require_left_out_weights(view: ShardView, left_out: Mapping[str, Any]) -> No
 def _checksum(weight: Tensor, dtype: torch.dtype) -> int:
     """This rank's term of a sum over the elements, in which each counts by its position."""
     if isinstance(weight, ShardedTensor):
-        values, offset = weight.local, weight.split.of(ranks.rank()).start
+        own = weight.split.counted(ranks.rank())
+        values, offset = weight.local[: own.stop - own.start], own.start
     else:
         values, offset = weight.reshape(-1)[: 0 if ranks.rank() else None], 0
     total = torch.zeros((), dtype=torch.int64, device=values.device)

@@ -72,7 +72,8 @@ class Shards(DefaultSavePlanner):
             if place in parts:
                 tensor = parts[place]
                 even = Split.even(tensor.numel(), ranks.world_size())
-                self._add(key, tensor, (tensor.split if isinstance(tensor, ShardedTensor) else even).of(ranks.rank()))
+                split = tensor.split.without_copies() if isinstance(tensor, ShardedTensor) else even
+                self._add(key, tensor, split.of(ranks.rank()))
             elif ranks.rank() == 0:
                 self._add(key, own[place], slice(0, own[place].numel()))
 
@@ -108,7 +109,7 @@ class Shards(DefaultSavePlanner):
             chunk = ChunkStorageMetadata(torch.Size([start]), torch.Size([part.stop - start]))
             data = TensorWriteData(chunk, TensorProperties(tensor.dtype), torch.Size([tensor.numel()]))
             item = WriteItem(MetadataIndex(key, chunk.offsets), WriteItemType.SHARD, tensor_data=data)
-            read: Callable[[], Tensor] = functools.partial(_elements, tensor, part, own.start)
+            read: Callable[[], Tensor] = functools.partial(_elements, tensor, part)
             if self._snapshot:
                 read = read().to("cpu", copy=True).detach
             self._items.append(item)
@@ -205,8 +206,9 @@ def _key(checkpoint: Checkpoint, place: Place) -> str:
     return tree.label(place)
 
 
-def _elements(tensor: Tensor, part: slice, first_held: int) -> Tensor:
+def _elements(tensor: Tensor, part: slice) -> Tensor:
     if isinstance(tensor, ShardedTensor):
+        first_held = tensor.split.of(ranks.rank()).start
         values = tensor.local[part.start - first_held : part.stop - first_held]
     else:
         values = tensor.read_slice(part) if isinstance(tensor, StoredTensor) else tensor.reshape(-1)[part]

@@ -81,7 +81,7 @@ class Refused:
 _FLAT, _SHARDED, _ZERO3 = (1, 2), (1, 2, 3), (3,)
 _UNSUPPORTED = Refused("dszero does not support this feature of DeepSpeed")
 _OFFLOAD = Refused("this version of dszero does not offload")
-_PARALLEL = Refused("this version of dszero runs data parallelism only", (False, 1))
+_PARALLEL = Refused("this version of dszero has no tensor, expert or sequence parallelism", (False, 1))
 _MASTERS = Refused("dszero keeps master weights and optimizer state in fp32")
 _MONITOR = Refused("metrics go through Lightning: use Trainer(logger=...)")
 _CHECKPOINT = Refused("Lightning writes the checkpoints: see the strategy's `checkpoint` setting")
@@ -198,12 +198,13 @@ KEYS: dict[str, Any] = {
     "dataloader_drop_last": Refused("the data loader owns its batches: use DataLoader(drop_last=...)"),
     "torch_autocast": Refused("the Trainer owns autocast: use Trainer(precision='bf16-mixed') or '16-mixed'"),
     "amp": Refused("the Trainer owns autocast: use Trainer(precision='16-mixed')"),
-    "activation_checkpointing": Refused("it acts only on DeepSpeed's own checkpoint(): use torch.utils.checkpoint"),
+    "activation_checkpointing": Refused("it acts only on DeepSpeed's own checkpoint(): use the strategy's setting"),
     "flops_profiler": Refused("use Trainer(profiler=...) or Lightning's ThroughputMonitor"),
     "aio": _OFFLOAD,
     **dict.fromkeys(("tensorboard", "wandb", "comet", "csv_monitor"), _MONITOR),
     **dict.fromkeys(("checkpoint", "datastates", "nebula"), _CHECKPOINT),
-    **dict.fromkeys(("pipeline", "tensor_parallel", "expert_parallel", "sequence_parallel_size"), _PARALLEL),
+    "pipeline": Refused("the strategy's `pipeline` setting describes the pipeline", (False, 1)),
+    **dict.fromkeys(("tensor_parallel", "expert_parallel", "sequence_parallel_size"), _PARALLEL),
     **dict.fromkeys(("compile", "autotuning", "hybrid_engine", "data_efficiency", "elasticity"), _UNSUPPORTED),
     **dict.fromkeys(("quantization", "weight_quantization", "compression_training", "timers"), _UNSUPPORTED),
     **dict.fromkeys(("sparse_gradients", "sparse_attention", "disable_allgather", "curriculum_learning"), _UNSUPPORTED),

@@ -21,6 +21,7 @@ class Facts:
     """What the Trainer, the loader and the model say about a run."""
 
     ranks: int = 1
+    """How many ranks have batches of their own: all of them, or one for each replica of a pipeline."""
     precision: str = "32-true"
     dtype: str = "fp32"
     """The type of the weights that train: fp32, bf16 or fp16."""
@@ -46,6 +47,11 @@ def conflicts(settings: Settings, facts: Facts) -> Iterator[str]:
     if not facts.training:
         return
 
+    if facts.batch_size is not None and (settings.pipeline.micro_batches or 0) > facts.batch_size:
+        yield (
+            f"pipeline.micro_batches={settings.pipeline.micro_batches} is more than the loader's "
+            f"batch_size={facts.batch_size}. Lower it, or raise the batch size."
+        )
     clip = document.get("gradient_clipping", AUTO)
     if clip != AUTO and (clip != facts.clip_value or (clip and facts.clip_algorithm != "norm")):
         owner = (
@@ -82,7 +88,9 @@ def batch_entries(facts: Facts) -> dict[str, int]:
 
 def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
     """The dict for `deepspeed.initialize`: defaults that suit the model, under the user's own values."""
-    config: dict[str, Any] = {"zero_optimization": _zero_defaults(settings.stage, facts.parameters)}
+    # Stage 1 needs an optimizer, and a pipeline needs an engine to evaluate.
+    stage = 0 if settings.is_pipelined and not facts.training else settings.stage
+    config: dict[str, Any] = {"zero_optimization": _zero_defaults(stage, facts.parameters)}
     for path, value, rule in entries(settings.deepspeed.values):
         if isinstance(rule, Key) and value not in (AUTO, None) and not path.startswith(_NOT_FOR_THE_ENGINE):
             *sections, key = path.split(".")
@@ -92,6 +100,7 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
             node[ZERO3_ALIASES.get(key, key)] = rule.kind.convert(value)
 
     config.update(batch_entries(facts))
+    config["zero_optimization"]["stage"] = stage
     # DeepSpeed clips at 1.0 when this key is absent. We clip on the shards instead.
     config["gradient_clipping"] = 0.0
     config["zero_allow_untested_optimizer"] = True
@@ -102,7 +111,7 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
     config.setdefault("communication_data_type", facts.dtype)
     for section in ("fp16", "bf16"):
         # Stage 0's half-precision optimizers take a dummy step and misapply the loss scale, so it runs without them.
-        config.setdefault(section, {})["enabled"] = facts.dtype == section and settings.stage > 0
+        config.setdefault(section, {})["enabled"] = facts.dtype == section and stage > 0
     return config
 
 

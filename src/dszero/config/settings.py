@@ -8,11 +8,12 @@ from datetime import timedelta
 from typing import Any
 
 from dszero.config.document import Document, plain, read_document
-from dszero.config.keys import FLAG, Kind, one_of
+from dszero.config.keys import FLAG, NAMES, TEXT, Kind, integer, one_of
 from dszero.config.validate import AUTO, document_problems
 from dszero.errors import ConfigError, nearest, raise_problems
 
 DEFAULT_STAGE = 2
+DEFAULT_PIPELINE_STAGE = 1
 
 
 @dataclass(kw_only=True)
@@ -30,13 +31,33 @@ class CheckpointConfig:
 
 
 @dataclass(kw_only=True)
+class PipelineConfig:
+    """How the model is cut into stages, each of which runs on ranks of its own."""
+
+    stages: int = 1
+    """1 is no pipeline. The ranks must be a multiple of it."""
+
+    micro_batches: int | None = None
+    """Into how many parts a batch is split. By default four a stage, or one a row if the batch has fewer."""
+
+    partition: Any = "parameters"
+    """`parameters`, `uniform`, or the index of the first layer of each stage but the first."""
+
+
+@dataclass(kw_only=True)
 class StrategyConfig:
     """The arguments of `DSZeroStrategy`, as Hydra instantiates it."""
 
     _target_: str = "dszero.DSZeroStrategy"
 
     stage: int | None = None
-    """What is sharded: nothing (0), optimizer state (1), gradients too (2), weights too (3). By default 2."""
+    """What is sharded: nothing (0), optimizer state (1), gradients too (2), weights too (3). By default 2, and 1
+    with a pipeline."""
+
+    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+
+    activation_checkpointing: Any = False
+    """Recompute activations in the backward: those of the repeated blocks (True), or of the classes named."""
 
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
@@ -58,10 +79,21 @@ class Settings:
     """The strategy's arguments, checked, in plain form."""
 
     stage: int
+    pipeline: PipelineConfig
+    activation_checkpointing: bool | tuple[str, ...]
     checkpoint: CheckpointConfig
     gather_gradients: bool | str
     deepspeed: Document
     timeout: timedelta | None
+
+    @property
+    def is_pipelined(self) -> bool:
+        return self.pipeline.stages > 1
+
+    @property
+    def sharding(self) -> str:
+        """The setting that shards the model, for a message."""
+        return f"pipeline.stages={self.pipeline.stages}" if self.is_pipelined else f"stage={self.stage}"
 
 
 _SECONDS = Kind(
@@ -72,10 +104,27 @@ _SECONDS = Kind(
         or (type(value) in (int, float) and 0 < value < math.inf)
     ),
 )
+_PARTITION = Kind(
+    "'parameters', 'uniform', or a rising list of layer numbers from 1",
+    lambda value: (
+        all(map(integer(1).accepts, value)) and value == sorted(set(value))
+        if isinstance(value, list)
+        else value in ("parameters", "uniform")
+    ),
+)
+_CLASS_NAMES = Kind(
+    "true, false, or the names of classes",
+    lambda value: isinstance(value, bool) or (bool(value) and (TEXT.accepts(value) or NAMES.accepts(value))),
+)
+_SECTIONS = {"checkpoint": CheckpointConfig, "pipeline": PipelineConfig}
 _KINDS = {
     "stage": one_of(0, 1, 2, 3, None),
     "gather_gradients": one_of(AUTO, True, False),
     "timeout": _SECONDS,
+    "activation_checkpointing": _CLASS_NAMES,
+    "pipeline.stages": integer(1),
+    "pipeline.micro_batches": Kind(integer(1).name, lambda value: value is None or integer(1).accepts(value)),
+    "pipeline.partition": _PARTITION,
     "checkpoint.format": one_of("full", "sharded"),
     "checkpoint.async_save": FLAG,
     "checkpoint.exclude_frozen": FLAG,
@@ -84,7 +133,7 @@ _NOT_SETTINGS = {
     "find_unused_parameters": "dszero always allows unused parameters. Remove it.",
     "config": "Pass a DeepSpeed config as deepspeed=...",
     **dict.fromkeys(
-        ("offload", "pipeline", "parallel", "compile", "activation_checkpointing"),
+        ("offload", "parallel", "compile"),
         "This version of dszero does not have the feature. Remove it.",
     ),
 }
@@ -102,27 +151,38 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
     except ConfigError as error:
         problems += error.problems
         document = Document()
-    try:
-        checkpoint = _section("checkpoint", given.pop("checkpoint", None))
-    except ConfigError as error:
-        problems += error.problems
-        checkpoint = {}
-    given.update({f"checkpoint.{key}": value for key, value in checkpoint.items()})
-    problems += _argument_problems(given, [*_KINDS, "checkpoint", "deepspeed", *other_names])
+    for name in _SECTIONS:
+        try:
+            given.update({f"{name}.{key}": value for key, value in _section(name, given.pop(name, None)).items()})
+        except ConfigError as error:
+            problems += error.problems
+    given = {key: _listed(plain(value, key)) for key, value in given.items()}
+    problems += _argument_problems(given, [*_KINDS, *_SECTIONS, "deepspeed", *other_names])
+    valid = {key: value for key, value in given.items() if key in _KINDS and _KINDS[key].accepts(value)}
+    sections: dict[str, Any] = {
+        name: kind(**{key.partition(".")[2]: value for key, value in valid.items() if key.startswith(f"{name}.")})
+        for name, kind in _SECTIONS.items()
+    }
 
     stage, file_stage = given.get("stage"), document.get("zero_optimization.stage", AUTO)
     if stage is None:
-        stage = DEFAULT_STAGE if file_stage == AUTO else file_stage
+        default = DEFAULT_STAGE if sections["pipeline"].stages == 1 else DEFAULT_PIPELINE_STAGE
+        stage = default if file_stage == AUTO else file_stage
     elif file_stage not in (AUTO, stage):
         where = document.where("zero_optimization.stage")
         problems.append(f"stage={stage!r} conflicts with {where}, which is {file_stage!r}. Remove one of the two.")
     problems += document_problems(document, stage if stage in (0, 1, 2, 3) else None)
+    if "pipeline.stages" in valid or "pipeline.stages" not in given:
+        problems += _pipeline_problems(sections["pipeline"], stage, document)
     raise_problems(problems)
 
-    timeout = given.get("timeout")
+    timeout, recomputed = given.get("timeout"), given.get("activation_checkpointing", False)
+    if not isinstance(recomputed, bool):
+        recomputed = (recomputed,) if isinstance(recomputed, str) else tuple(recomputed)
     return Settings(
         stage=int(stage),
-        checkpoint=CheckpointConfig(**checkpoint),
+        activation_checkpointing=recomputed,
+        **sections,
         gather_gradients=given.get("gather_gradients", AUTO),
         deepspeed=document,
         timeout=timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout,
@@ -135,7 +195,30 @@ def _section(name: str, value: Any) -> dict[str, Any]:
         return dataclasses.asdict(value)
     if value is None or isinstance(value, Mapping):
         return dict(value or {})
-    raise ConfigError(f"{name}: expected a section, got {value!r}. Pass a dict such as {{'format': 'sharded'}}.")
+    keys = ", ".join(each.name for each in dataclasses.fields(_SECTIONS[name]))
+    raise ConfigError(f"{name}: expected a section, got {value!r}. Pass a dict with any of {keys}.")
+
+
+def _listed(value: Any) -> Any:
+    """A tuple or a set as a list, with each class in it by its name."""
+    if isinstance(value, type):
+        return value.__name__
+    return [_listed(item) for item in value] if isinstance(value, list | tuple | set) else value
+
+
+def _pipeline_problems(pipeline: PipelineConfig, stage: Any, document: Document) -> Iterator[str]:
+    stages = f"pipeline.stages={pipeline.stages}"
+    if pipeline.stages == 1:
+        for key in ("micro_batches", "partition"):
+            if getattr(pipeline, key) != getattr(PipelineConfig, key):
+                yield f"pipeline.{key} has no effect with {stages}. Set more stages, or remove it."
+        return
+    if stage in (2, 3):
+        yield f"{stages} needs stage 0 or 1, but stage={stage}. Set stage=1, or remove the pipeline."
+    if isinstance(pipeline.partition, list) and len(pipeline.partition) != pipeline.stages - 1:
+        yield f"pipeline.partition={pipeline.partition} does not fit {stages}. List one cut fewer than the stages."
+    if document.get("zero_optimization.overlap_comm") is True:
+        yield f"{document.where('zero_optimization.overlap_comm')}: a pipeline would ignore it. Remove it."
 
 
 def _argument_problems(given: Mapping[str, Any], names: list[str]) -> Iterator[str]:

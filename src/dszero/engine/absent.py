@@ -1,8 +1,8 @@
-"""Guards a partitioned parameter while its values are on the other ranks.
+"""Guards a parameter while its values are on other ranks.
 
-ZeRO-3 leaves an empty tensor in its place, on which a norm is 0 and an edit is lost. Under the guard, the user's code
-sees the true shape. Inside a step, a use gathers the parameter. Between steps, element-wise work reaches this rank's
-slice, and anything else raises. The engine still sees the empty tensor, on which it counts.
+An empty tensor is in its place, on which a norm is 0 and an edit is lost. Under the guard, the user's code sees the
+true shape. Inside a step, a use gets what the parameter's `ds_on_use` gives. Between steps, element-wise work reaches
+this rank's slice, and anything else raises. The engine still sees the empty tensor, on which it counts.
 """
 
 import functools
@@ -36,6 +36,11 @@ def guard(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
     """From now on the parameter's class follows its status, so a whole one costs nothing extra."""
     param.__class__ = _classes(param.__class__, slices)[0]
     param.ds_status = param.ds_status
+
+
+def guard_as_absent(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
+    """For a parameter that has no status."""
+    param.__class__ = _classes(getattr(param, "unguarded_class", type(param)), slices)[1]
 
 
 def unguard(param: Any) -> None:
@@ -100,8 +105,9 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
         return args[0] is args[1]  # How `BaseFinetuning` asks whether an optimizer has a parameter.
 
     def sliced(param: Tensor) -> Tensor:
-        if name not in _ABOUT_SHAPE and "ds_on_use" in vars(param) and vars(param)["ds_on_use"](param):
-            return param
+        on_use = None if name in _ABOUT_SHAPE else vars(param).get("ds_on_use")
+        if on_use and (present := on_use(param)) is not None:
+            return present
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
         if follows_gradient and param.requires_grad and torch.is_grad_enabled():
             refuse(name)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.engine import partition, ranks, runtime
+from dszero.engine import ranks, runtime
 from dszero.engine.gradients import set_gradient
-from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine.keepers import is_gathered
+from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
 from dszero.engine.twin import Twin, is_placed, place_state, stand_in_for, step_copy
 from dszero.errors import ShardError, some
@@ -59,8 +60,8 @@ class Engine:
         self.pending = False
         """Whether `p.grad` holds local gradients that wait for a reduction."""
         self._fp32_gradients = fp32_gradients
-        self._twin = Twin(params) if params else None
-        layout = LAYOUT_OF_STAGE[config["zero_optimization"]["stage"]]
+        self._twin: Twin | None = None
+        layout = self.layout_class(config)
 
         gradients = {param: param.grad for param in params}
         resting = [param for param in params if not param.requires_grad]
@@ -69,9 +70,7 @@ class Engine:
         for param in params:
             param.grad, param.requires_grad = None, True  # The engine passes over what is frozen at its start.
         with torch.inference_mode(False), runtime.starting(device, config) as deepspeed:
-            layout.prepare(deepspeed, self.root, config, device)
-            self.deepspeed = deepspeed.initialize(model=self.root, optimizer=self._twin, config=config)[0]
-            self.layout = layout(self.deepspeed, params)
+            self.deepspeed, self.layout = self._initialize(deepspeed, params)
         self.shards = self.layout.shards
         self._arrivals: dict[Tensor, int] | None = None
         self._strays: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
@@ -82,6 +81,16 @@ class Engine:
         for param, gradient in gradients.items():
             if gradient is not None:
                 set_gradient(param, resharded(gradient, self.shards[param].split, device))
+
+    @staticmethod
+    def layout_class(config: dict[str, Any]) -> type[Layout]:
+        return LAYOUT_OF_STAGE[config["zero_optimization"]["stage"]]
+
+    def _initialize(self, deepspeed: Any, params: Sequence[nn.Parameter]) -> tuple[Any, Layout]:
+        layout, self._twin = self.layout_class(self.config), Twin(params) if params else None
+        layout.prepare(deepspeed, self.root, self.config, self.device)
+        engine = deepspeed.initialize(model=self.root, optimizer=self._twin, config=self.config)[0]
+        return engine, layout(engine, params)
 
     def set_batch_size(self, entries: dict[str, int]) -> None:
         """A loader from a hook exists only after the engine has started."""
@@ -166,6 +175,7 @@ class Engine:
         if any(late != -early for late, early in zip(latest, earliest, strict=True)):
             self._refuse_uneven_use(dict(zip(params, zip(latest, earliest, strict=True), strict=True)))
         params = [param for param, is_used in zip(params, anywhere, strict=True) if is_used]
+        layout.before_reduction(params)
         for param in params:
             if param not in arrivals:
                 layout.include(param)
@@ -199,7 +209,7 @@ class Engine:
     def step(self, optimizer: Optimizer, gradients: dict[Tensor, Tensor], **kwargs: Any) -> None:
         """Step `optimizer` on this rank's shares of `gradients`, and give every rank the new weights."""
         assert self._twin is not None
-        if any(partition.is_partitioned(param) and partition.is_held(param) for param in gradients):
+        if any(map(is_gathered, gradients)):
             raise ShardError("An optimizer cannot step inside `dszero.gathered`. Leave the block first.")
         group_of = {param: index for index, group in enumerate(optimizer.param_groups) for param in group["params"]}
 

@@ -29,8 +29,9 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
 
     sharded = [isinstance(tensor, ShardedTensor) for tensor in tensors]
     if any(sharded) and ranks.world_size() > 1:
-        if ranks.rank() and not all(sharded):  # A tensor that is whole on every rank counts once.
-            result *= torch.tensor(sharded).to(device, non_blocking=True)
+        copies = [each.split.copies if isinstance(each, ShardedTensor) else ranks.world_size() for each in tensors]
+        if any(repeated := [ranks.rank() % count > 0 for count in copies]):  # What several ranks hold counts once.
+            result.masked_fill_(torch.tensor(repeated).to(device, non_blocking=True), 0)
         if order == math.inf:
             result.nan_to_num_(nan=math.inf, posinf=math.inf)  # A reduction by maximum would drop NaN.
             dist.all_reduce(result, dist.ReduceOp.MAX)

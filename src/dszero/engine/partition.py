@@ -1,7 +1,7 @@
 """Parameters that ZeRO-3 has partitioned. They outlive an engine, so all that is known of them is on them."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
@@ -51,6 +51,11 @@ def gathered_copy(param: Any) -> Tensor | None:
     return param.data if param.ds_status.name == "AVAILABLE" else None
 
 
+def homes(param: Any) -> list[Tensor]:
+    copy = gathered_copy(param)
+    return [slices(param)] if copy is None else [slices(param), copy]
+
+
 def hold(param: Any, holder: Hashable) -> None:
     """Make the parameter whole until `release`. Every rank must call this."""
     if gathered_copy(param) is None:
@@ -92,8 +97,8 @@ def protect(module: nn.Module) -> None:
         if not absent.is_guarded(param):
             absent.guard(param, slices)
             vars(param)["partition"] = functools.partial(_partition_with_edits, param, vars(param)["partition"])
-    _remove_hooks(module)
-    for owner in _owners(module):
+    remove_state_hooks(module, _STATE_HOOKS)
+    for owner in filter(_own, module.modules()):
         owner._register_state_dict_hook(_show_slices)
         owner._register_load_state_dict_pre_hook(_hold_for_loading, with_module=True)
         owner.register_load_state_dict_post_hook(_release_after_loading)
@@ -101,16 +106,12 @@ def protect(module: nn.Module) -> None:
 
 def make_whole(module: nn.Module) -> None:
     """Turn the module's parameters into ordinary ones on the host, one at a time. Every rank must call this."""
-    _remove_hooks(module)
+    remove_state_hooks(module, _STATE_HOOKS)
     for param in filter(is_partitioned, module.parameters()):
         absent.unguard(param)
         param.data = whole(slices(param)).to("cpu", param.dtype)
         for name in [name for name in vars(param) if name.startswith("ds_") or name in _METHODS_OF_ZERO3]:
             delattr(param, name)
-
-
-def _owners(module: nn.Module) -> list[nn.Module]:
-    return [child for child in module.modules() if _own(child)]
 
 
 def _own(module: nn.Module) -> dict[str, Any]:
@@ -136,9 +137,11 @@ def _release_after_loading(module: nn.Module, _: Any) -> None:
         release(param, _WHILE_LOADING)
 
 
-def _remove_hooks(module: nn.Module) -> None:
-    ours = (_show_slices, _hold_for_loading, _release_after_loading)
-    for owner in _owners(module):
+_STATE_HOOKS = (_show_slices, _hold_for_loading, _release_after_loading)
+
+
+def remove_state_hooks(module: nn.Module, ours: Collection[Callable[..., None]]) -> None:
+    for owner in module.modules():
         for hooks in (
             owner._state_dict_hooks,
             owner._load_state_dict_pre_hooks,

@@ -1,9 +1,8 @@
 """The ranks of this job, and how they come to one decision."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -31,17 +30,20 @@ def collective_device(fallback: torch.device) -> torch.device:
 
 def host_group(purpose: str = "decisions") -> dist.ProcessGroup | None:
     """A gloo group beside the default one. It neither waits for the device nor queues behind gradients."""
-    if not dist.is_initialized():
-        return None
-    world = dist.group.WORLD
-    assert world is not None
-    backend = world._get_backend(collective_device(torch.device("cpu")))
-    return _new_host_group(world, purpose, backend.options._timeout)
+    return _group(dist.group.WORLD, tuple(range(world_size())), purpose) if dist.is_initialized() else None
 
 
-@functools.lru_cache(maxsize=4)
-def _new_host_group(world: dist.ProcessGroup, purpose: str, timeout: timedelta) -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo", timeout=timeout)
+def group_of(members: Iterable[int], on_host: bool = False) -> dist.ProcessGroup:
+    """The one group of these ranks, with the job's timeout. The first time, every rank of the job must call this."""
+    return _group(dist.group.WORLD, tuple(members), "decisions" if on_host else None)
+
+
+@functools.cache
+def _group(world: dist.ProcessGroup, members: tuple[int, ...], purpose: str | None) -> dist.ProcessGroup:
+    if purpose is None and len(members) == world_size():
+        return world
+    timeout = world._get_backend(collective_device(torch.device("cpu"))).options._timeout
+    return dist.new_group(list(members), timeout, backend="gloo" if purpose else None)
 
 
 def maximum(values: list[int]) -> list[int]:

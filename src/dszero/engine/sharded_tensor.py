@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dszero.engine import ranks
-from dszero.engine.split import Split
+from dszero.engine.split import Split, covers
 from dszero.errors import ShardError
 
 aten = torch.ops.aten
@@ -115,7 +115,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 def whole_on_first(tensor: ShardedTensor) -> Tensor:
     """The whole tensor on rank 0's host, and a meta tensor on the other ranks. Every rank must call this."""
-    own, group = tensor.split.of(ranks.rank()), ranks.host_group()
+    own, group = tensor.split.counted(ranks.rank()), ranks.host_group()
     if ranks.rank():
         if own.stop > own.start:
             dist.send(tensor.local.cpu().contiguous(), 0, group)
@@ -144,6 +144,8 @@ def local_part(tensor: Tensor, split: Split) -> Tensor:
     own = split.of(ranks.rank())
     if isinstance(tensor, ShardedTensor) and tensor.split == split:
         return tensor.local
+    if isinstance(tensor, ShardedTensor) and covers(tensor.split, split):
+        return tensor.local[max(own.start - tensor.split.of(ranks.rank()).start, 0) :][: own.stop - own.start]
     if hasattr(tensor, "read_slice"):  # It lies in a checkpoint, from which each rank reads its own part.
         return tensor.read_slice(own)
     return whole(tensor).detach().reshape(-1)[own]

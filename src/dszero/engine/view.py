@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.engine import partition, ranks
+from dszero.engine import keepers, partition, ranks, staged
 from dszero.engine.engine import Engine
 from dszero.engine.gradients import make_gradients_whole, parameters_of, set_gradient
 from dszero.engine.layouts.base import merge_edits
 from dszero.engine.sharded_tensor import ShardedTensor, exchange, local, local_part, resharded, whole
 from dszero.engine.split import Split
 from dszero.engine.twin import place_state
-from dszero.errors import ShardError, some
+from dszero.errors import PipelineError, ShardError, some
 
 _views: "weakref.WeakKeyDictionary[ShardView, None]" = weakref.WeakKeyDictionary()
 
@@ -42,6 +42,7 @@ class ShardView:
         """The parameters whose gradient is complete, and not yet spent by a step."""
         self.keeps_gradients_whole = False
         self.in_step = False
+        self.in_micro_batch = False
         self.parked: Collection[str] = ()
         """The kinds of state that are on the host."""
         self._frozen: list[nn.Parameter] = []
@@ -66,15 +67,13 @@ class ShardView:
         added = {param for optimizer in self.optimizers for param in parameters_of(optimizer)} - self.params
         return bool(added) and not added.isdisjoint(self.module.parameters())
 
-    def start(
-        self, config: dict[str, Any], device: torch.device, params: Sequence[nn.Parameter], fp32_gradients: bool = False
-    ) -> None:
-        """Start an engine that trains `params`, in place of any that runs, and move the state to it."""
+    def start(self, build: Callable[[], Engine]) -> None:
+        """Start the engine that `build` makes, in place of any that runs, and move the state to it."""
         self._stop_engine(healthy=True)
         self.attach()
-        self.engine = Engine(self.module, params, config, device, fp32_gradients)
+        self.engine = build()
         self._frozen = [p for p in self.module.parameters() if p not in self.engine.shards and not p.requires_grad]
-        if params:
+        if self.engine.shards:
             self.place_optimizer_state(self.masters)
 
     def place_optimizer_state(self, masters: dict[Tensor, Tensor]) -> None:
@@ -110,7 +109,7 @@ class ShardView:
         self._stop_engine(healthy)
         self.masters = {param: master.to("cpu") for param, master in self.masters.items()}
         if make_whole:
-            partition.make_whole(self.module)
+            keepers.make_whole(self.module)
 
     def _stop_engine(self, healthy: bool) -> None:
         if healthy:
@@ -141,6 +140,13 @@ class ShardView:
         if self.parked:
             raise ShardError("The training state is on the host. Leave `dszero.offloaded` first.")
 
+    def require_all_ranks(self) -> None:
+        if self.in_micro_batch:
+            raise PipelineError(
+                "dszero.tensors and dszero.gathered need every rank, and inside a step the stages of a pipeline are at "
+                "different micro-batches. Move the call to a hook, such as on_train_batch_end."
+            )
+
     def names(self, params: Iterable[Tensor]) -> list[str]:
         wanted = set(params)
         return [name for name, param in self.module.named_parameters() if param in wanted]
@@ -148,13 +154,13 @@ class ShardView:
     def split_of(self, param: Tensor) -> Split:
         """This rank's slice of everything that belongs to `param`. What every rank holds whole is dealt out evenly."""
         shard = self.engine.shards.get(param) if self.engine else None
-        return (shard and shard.split) or Split.even(partition.shape_of(param).numel(), ranks.world_size())
+        split = (shard and shard.split) or (staged.slices(param).split if staged.is_staged(param) else None)
+        return split.without_copies() if split else Split.even(partition.shape_of(param).numel(), ranks.world_size())
 
     def weight(self, param: Tensor) -> Tensor:
         """The module's own weight."""
-        if partition.is_partitioned(param) and not partition.is_held(param):
-            return partition.slices(param)
-        return param.data
+        keeper = keepers.keeper_of(param)
+        return keeper.slices(param) if keeper and not keeper.is_held(param) else param.data
 
     def master(self, param: Tensor) -> Tensor:
         """The weight at its full precision. It may be the storage itself, so it is not for writing."""
@@ -168,9 +174,8 @@ class ShardView:
 
     def homes_of_weight(self, param: Tensor) -> list[Tensor]:
         """Every tensor that a new value of the weight must reach."""
-        homes = (
-            [partition.slices(param), partition.gathered_copy(param)] if partition.is_partitioned(param) else [param]
-        )
+        keeper = keepers.keeper_of(param)
+        homes = keeper.homes(param) if keeper else [param]
         return [
             home if isinstance(home, ShardedTensor) else home.data
             for home in (*homes, self.masters.get(param))
@@ -201,24 +206,25 @@ class ShardView:
     def gathered(self, modules: Sequence[nn.Module], params: Sequence[Tensor], grads: bool) -> Iterator[None]:
         if "weights" in self.parked or (grads and "gradients" in self.parked):
             self.require_present()
+        self.require_all_ranks()
         self.send_local_writes()
         holder = object()
-        partitioned = list(filter(partition.is_partitioned, params))
         sharded = {p: p.grad for p in params if grads and isinstance(p.grad, ShardedTensor)}
         with ExitStack() as scope:
-            for param in partitioned:
-                partition.hold(param, holder)
-                scope.callback(self._release, param, holder)
+            for param in params:
+                if keeper := keepers.keeper_of(param):
+                    keeper.hold(param, holder)
+                    scope.callback(self._release, keeper, param, holder)
             make_gradients_whole(sharded)
             scope.callback(self._shard_gradients_again, sharded)
             for module in modules if self.engine else ():
                 scope.enter_context(self.engine.layout.without_gathering(module))  # type: ignore[union-attr]
             yield
 
-    def _release(self, param: Any, holder: object) -> None:
+    def _release(self, keeper: keepers.Keeper, param: Any, holder: object) -> None:
         if self.engine and self.in_step and torch.is_grad_enabled():  # The loss may depend on the whole weight.
             self.engine.layout.keep_for_backward(param)
-        partition.release(param, holder)
+        keeper.release(param, holder)
 
     def _shard_gradients_again(self, sharded: dict[Tensor, ShardedTensor]) -> None:
         for param, gradient in sharded.items():

@@ -57,6 +57,9 @@ class GPT(LanguageModel):
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         return self.head(self.blocks(self.tokens(tokens) + self.positions(positions)))
 
+    def pipeline_layers(self) -> list[nn.Module | list[nn.Module]]:
+        return [[self.tokens, self.positions], *self.blocks, self.head]
+
     @override
     def encode(self, text: str) -> list[int]:
         return list(text.encode())

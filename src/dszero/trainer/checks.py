@@ -17,7 +17,7 @@ from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
 from dszero.engine import runtime
-from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine.layouts import layout_for
 from dszero.engine.partition import shape_of
 from dszero.engine.probe import Probes
 from dszero.errors import some
@@ -45,8 +45,8 @@ def callback_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         name = type(callback).__name__
         averages = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
-        if averages and LAYOUT_OF_STAGE[settings.stage].partitions_weights:
-            yield f"{name} needs whole weights, and stage=3 shards them. Use dszero.callbacks.ShardedEMA, or stage=2."
+        if averages and layout_for(settings).partitions_weights:
+            yield f"{name} needs whole weights, and {settings.sharding} shards them. Use dszero.callbacks.ShardedEMA."
         key = "gradient_accumulation_steps"
         if isinstance(callback, GradientAccumulationScheduler) and settings.deepspeed.get(key, AUTO) != AUTO:
             yield f'{settings.deepspeed.where(key)} conflicts with {name}. Set the key to "auto".'
@@ -82,16 +82,16 @@ def model_problems(trainer: Trainer) -> Iterator[str]:
 
 
 def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str]:
-    layout, stage = LAYOUT_OF_STAGE[settings.stage], f"stage={settings.stage}"
+    layout, stage = layout_for(settings), settings.sharding
     first_at: dict[int, tuple[str, bool]] = {}
     for name, param in module.named_parameters():
         if layout.partitions_weights and not shape_of(param).numel():
-            yield f"{name} has no elements, which {stage} cannot partition. Make it a buffer, or use stage=2."
+            yield f"{name} has no elements, which {stage} cannot partition. Make it a buffer."
         elif layout.partitions_state and param.data_ptr():
             first, trains = first_at.setdefault(param.data_ptr(), (name, param.requires_grad))
             if first != name and (trains or param.requires_grad):
                 yield f"{name} shares memory with {first}, and {stage} would part them. Make them one Parameter."
-    for name, child in module.named_modules() if layout.partitions_weights else ():
+    for name, child in module.named_modules() if settings.stage == 3 else ():
         if isinstance(child, torch.jit.ScriptModule | torch._dynamo.OptimizedModule):
             yield f"{name} is scripted or compiled, so {stage} cannot gather for it. Leave it plain, or use stage=2."
             return
@@ -103,19 +103,20 @@ def optimizer_problems(trainer: Trainer, settings: Settings, probes: Probes) -> 
         name = type(optimizer).__name__
         for group, probe in zip(optimizer.param_groups, probes.of(optimizer), strict=True):
             own = [param for param in group["params"] if param in params and param.requires_grad]
-            if own and LAYOUT_OF_STAGE[settings.stage].partitions_state and not probe.by_element:
+            if own and layout_for(settings).partitions_state and not probe.by_element:
                 yield (
-                    f"stage={settings.stage} steps flat slices of the weights, and {name} does not work element by "
-                    "element. Use stage=0, or an optimizer such as AdamW or SGD."
+                    f"{settings.sharding} steps flat slices of the weights, and {name} does not work element by "
+                    f"element. Use stage=0{' with no pipeline' * settings.is_pipelined}, or an optimizer such as AdamW."
                 )
             elif any(param.dtype != torch.float32 for param in own) and not probe.runs_on_copies:
                 yield f"{name} cannot step fp32 copies of half-precision weights. Use a mixed precision, or 32-true."
 
 
-def memory_problems(trainer: Trainer, settings: Settings, state: StateBytes, gatherers: list[str]) -> Iterator[str]:
-    """`gatherers` names whatever asks for whole gradients."""
-    device, layout = trainer.strategy.root_device, LAYOUT_OF_STAGE[settings.stage]
-    to_come = state.on_a_rank(settings.stage, trainer.world_size).total - state.weights
+def memory_problems(
+    trainer: Trainer, settings: Settings, state: StateBytes, to_come: int, gatherers: list[str]
+) -> Iterator[str]:
+    """`to_come` is what this rank's state will yet grow by. `gatherers` names whatever asks for whole gradients."""
+    device, layout = trainer.strategy.root_device, layout_for(settings)
     if gatherers and (needed := gathering_bytes(settings, state)) > (free := runtime.free_bytes(device) - to_come):
         yield (
             f"gather_gradients: {some(gatherers)} needs {format_bytes(needed)} a rank for whole gradients, and "
@@ -138,4 +139,4 @@ def memory_problems(trainer: Trainer, settings: Settings, state: StateBytes, gat
 
 def gathering_bytes(settings: Settings, state: StateBytes) -> int:
     """A hook that sees whole gradients sees whole weights too."""
-    return state.gradients + state.weights * LAYOUT_OF_STAGE[settings.stage].partitions_weights
+    return state.gradients + state.weights * layout_for(settings).partitions_weights

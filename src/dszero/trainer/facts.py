@@ -1,5 +1,6 @@
 """Reads the facts of a run off the Trainer, its loader and its model."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,11 +19,11 @@ DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 
-def read_facts(trainer: Trainer, batch_size: int | None) -> Facts:
+def read_facts(trainer: Trainer, batch_size: int | None, replicas: int) -> Facts:
     params = list(trainer.lightning_module.parameters())
     leading = next((param for param in params if param.requires_grad), params[0] if params else None)
     return Facts(
-        ranks=trainer.world_size,
+        ranks=replicas,
         precision=trainer.precision,
         dtype="fp32" if leading is None else DTYPE_NAMES.get(leading.dtype, "fp32"),
         parameters=sum(shape_of(param).numel() for param in params),
@@ -45,17 +46,16 @@ def batch_size_of(loaders: Any) -> int | None:
     return size if isinstance(size, int) else None
 
 
-def weight_bytes(module: nn.Module) -> int:
-    return sum(shape_of(param).numel() * param.element_size() for param in module.parameters())
+def weight_bytes(params: Iterable[nn.Parameter]) -> int:
+    return sum(shape_of(param).numel() * param.element_size() for param in params)
 
 
-def state_bytes(trainer: Trainer, probes: Probes) -> StateBytes:
-    """Of the whole model, once every optimizer has stepped."""
-    module = trainer.lightning_module
-    trained = [param for param in module.parameters() if param.requires_grad]
+def state_bytes(trainer: Trainer, probes: Probes, params: Sequence[nn.Parameter]) -> StateBytes:
+    """Unsharded, once every optimizer has stepped."""
+    trained = [param for param in params if param.requires_grad]
     slots = {param: probes.slots(each) for each in trainer.optimizers for param in parameters_of(each)}
     return StateBytes(
-        weights=weight_bytes(module),
+        weights=weight_bytes(params),
         gradients=sum(shape_of(param).numel() * param.element_size() for param in trained),
         optimizer=sum(shape_of(p).numel() * 4 * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained),
     )

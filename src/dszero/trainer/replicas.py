@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from dszero.engine import partition, ranks
+from dszero.engine import keepers, ranks
 
 _BUCKET_BYTES = 2**24
 
@@ -16,16 +16,21 @@ def ignored_by_ddp(module: nn.Module) -> set[str]:
 def broadcast_weights(module: nn.Module) -> None:
     """One at a time, because a model for stage 3 may lie on the host and not fit on the device."""
     ignored = ignored_by_ddp(module)
-    for name, param in module.named_parameters() if ranks.world_size() > 1 else ():
-        if name not in ignored and not partition.is_partitioned(param):
-            staged = param.data.to(ranks.collective_device(param.device)).contiguous()
-            dist.broadcast(staged, 0)
-            param.data.copy_(staged)
+    for name, param in module.named_parameters():
+        if name not in ignored and not keepers.keeper_of(param):
+            broadcast_weight(param)
+
+
+def broadcast_weight(param: Tensor) -> None:
+    if ranks.world_size() > 1:
+        staged = param.data.to(ranks.collective_device(param.device)).contiguous()
+        dist.broadcast(staged, 0)
+        param.data.copy_(staged)
 
 
 @torch.no_grad()
-def broadcast_buffers(module: nn.Module) -> None:
+def broadcast_buffers(module: nn.Module, group: dist.ProcessGroup | None = None) -> None:
     ignored = ignored_by_ddp(module)
     buffers: list[Tensor] = [buffer for name, buffer in module.named_buffers() if name not in ignored]
-    if buffers and ranks.world_size() > 1:
-        dist._broadcast_coalesced(dist.group.WORLD, buffers, _BUCKET_BYTES, 0)  # type: ignore[arg-type]
+    if buffers and dist.get_world_size(group) > 1:
+        dist._broadcast_coalesced(group or dist.group.WORLD, buffers, _BUCKET_BYTES, 0)  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
@@ -12,34 +12,40 @@ from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from torch import nn
 
-from dszero.config.memory import format_bytes
-from dszero.config.resolve import BATCH_KEYS, batch_entries, conflicts, resolve
+from dszero.config.memory import StateBytes, format_bytes
+from dszero.config.resolve import BATCH_KEYS, Facts, batch_entries, conflicts, resolve
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
-from dszero.engine import partition, ranks, runtime
-from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine import keepers, partition, ranks, runtime, staged
+from dszero.engine.engine import Engine
+from dszero.engine.layouts import layout_for
+from dszero.engine.mesh import Mesh
 from dszero.engine.probe import Probes
+from dszero.engine.sharded_tensor import local
 from dszero.engine.view import ShardView
 from dszero.errors import ConfigError, raise_problems, some
 from dszero.trainer import checks, replicas
 from dszero.trainer.facts import batch_size_of, read_facts, state_bytes, weight_bytes
 from dszero.trainer.file_sections import set_up_optimizers
+from dszero.trainer.recomputing import blocks_to_recompute, recomputing
 from dszero.trainer.stepper import Stepper
 
 _HOST = torch.device("cpu")
 
 
 class Run:
-    def __init__(self, trainer: Trainer, settings: Settings, view: ShardView) -> None:
-        self.trainer, self.settings, self.view = trainer, settings, view
+    def __init__(self, trainer: Trainer, settings: Settings, view: ShardView, mesh: Mesh) -> None:
+        self.trainer, self.settings, self.view, self.mesh = trainer, settings, view, mesh
         self.module, self.device = trainer.lightning_module, trainer.strategy.root_device
         self.training = trainer.state.fn == TrainerFn.FITTING
         self.config: dict[str, Any] | None = None
         self.stepper: Stepper | None = None
+        self.stage_times: list[dict[str, float]] = []
         self.is_whole = False
         """Whether partitioned weights are held whole for the evaluation that is running."""
-        self._partitions_weights = LAYOUT_OF_STAGE[settings.stage].partitions_weights
+        self._partitions_weights = layout_for(settings).partitions_weights
         self._probes = Probes(self.device)
         self._batch_size: int | None = None
         self._buffers_are_due = self.training
@@ -49,8 +55,10 @@ class Run:
         """Bring the module to its device and check the run. The engine starts later, so that the hooks in between,
         such as the model summary's, see ordinary weights."""
         trainer, module = self.trainer, self.module
-        if not self._partitions_weights:
+        if self.settings.is_pipelined or not self._partitions_weights:
             partition.make_whole(module)
+        if not self.settings.is_pipelined:
+            staged.make_whole(module)
         trainer.precision_plugin.convert_module(module)
         self._move_to_device()
         replicas.broadcast_weights(module)
@@ -59,18 +67,35 @@ class Run:
 
         problems = list(checks.trainer_problems(trainer, self.settings))
         problems += checks.layout_problems(module, self.settings)
+        try:
+            recomputed = blocks_to_recompute(module, self.settings.activation_checkpointing)
+        except ConfigError as error:
+            problems += error.problems
         if self.training:
             self.stepper = Stepper(trainer, self.settings, self.view)
             self._batch_size = self._early_batch_size()
             problems += set_up_optimizers(trainer, self.settings.deepspeed)
             problems += checks.callback_problems(trainer, self.settings)
             problems += self._training_problems()
-        self._raise([*conflicts(self.settings, read_facts(trainer, self._batch_size)), *problems])
+        self._raise([*conflicts(self.settings, self._facts()), *problems])
         if self.stepper:
             scope = self._while_running
+            scope.enter_context(recomputing(recomputed))
             scope.enter_context(
                 mock.patch.object(trainer.precision_plugin, "clip_gradients", self.stepper.clip_gradients)
             )
+
+    def _facts(self) -> Facts:
+        return read_facts(self.trainer, self._batch_size, self.mesh.replicas)
+
+    def _state_bytes(self) -> tuple[StateBytes, StateBytes]:
+        """Of the whole model, and of this rank."""
+        whole = state_bytes(self.trainer, self._probes, list(self.module.parameters()))
+        here = state_bytes(self.trainer, self._probes, self._parameters_here())
+        return whole, here.on_a_rank(self.settings.stage, self.mesh.replicas)
+
+    def _parameters_here(self) -> list[nn.Parameter]:
+        return list(self.module.parameters())
 
     def _move_to_device(self) -> None:
         if not self._partitions_weights or self.device == _HOST or self._fits(self.device):
@@ -83,7 +108,7 @@ class Run:
     def _fits(self, device: torch.device) -> bool:
         """Whether every rank has room for whole weights, and as much again to work in."""
         sharers = self.trainer.num_devices if device == _HOST else 1
-        return not ranks.any_rank(2 * weight_bytes(self.module) * sharers > runtime.free_bytes(device))
+        return not ranks.any_rank(2 * weight_bytes(self.module.parameters()) * sharers > runtime.free_bytes(device))
 
     def _early_batch_size(self) -> int | None:
         source = self.trainer.fit_loop._data_source
@@ -93,16 +118,13 @@ class Run:
 
     def _training_problems(self) -> list[str]:
         assert self.stepper is not None
-        state = state_bytes(self.trainer, self._probes)
-        return [
-            *checks.model_problems(self.trainer),
-            *checks.optimizer_problems(self.trainer, self.settings, self._probes),
-            *(
-                ()
-                if self.view.engine
-                else checks.memory_problems(self.trainer, self.settings, state, self.stepper.gatherers)
-            ),
-        ]
+        trainer, settings = self.trainer, self.settings
+        problems = [*checks.model_problems(trainer), *checks.optimizer_problems(trainer, settings, self._probes)]
+        if self.view.engine is None:
+            whole, held = self._state_bytes()
+            to_come = held.total - sum(local(keepers.stored(param)).nbytes for param in self.module.parameters())
+            problems += checks.memory_problems(trainer, settings, whole, to_come, self.stepper.gatherers)
+        return problems
 
     def _raise(self, problems: Iterable[str]) -> None:
         raise_problems(problem for own in ranks.from_all(list(problems)) for problem in own)
@@ -117,29 +139,32 @@ class Run:
             if outgrown:  # The user may have added a layer.
                 view.send_local_writes()
                 replicas.broadcast_weights(self.module)
-            facts = read_facts(self.trainer, self._batch_size)
-            if self.training or facts.parameters:
-                self.config = resolve(self.settings, facts)
+            facts = self._facts()
+            if self.training or facts.parameters or self.settings.is_pipelined:
+                self.config = config = resolve(self.settings, facts)
                 fp32_gradients = self.settings.deepspeed.get("data_types.grad_accum_dtype") == "fp32"
                 params = view.trainable() if self.training else []
-                view.start(self.config, self.device, params, fp32_gradients and facts.dtype != "fp32")
+                view.start(lambda: self._new_engine(config, params, fp32_gradients and facts.dtype != "fp32"))
+
+    def _new_engine(self, config: dict[str, Any], params: list[nn.Parameter], fp32_gradients: bool) -> Engine:
+        return Engine(self.module, params, config, self.device, fp32_gradients)
 
     def announce(self) -> None:
         """Now that the training loader exists, complete the config and print the summary."""
         assert self.view.engine is not None and self.stepper is not None
         self._batch_size = batch_size_of(self.trainer.fit_loop._combined_loader)
-        facts, stage = read_facts(self.trainer, self._batch_size), self.settings.stage
+        facts, stage = self._facts(), self.settings.stage
         self._raise(conflicts(self.settings, facts))
         self.view.engine.set_batch_size(batch_entries(facts))
-        whole = state_bytes(self.trainer, self._probes)
-        held = whole.on_a_rank(stage, facts.ranks)
+        whole, held = self._state_bytes()
         batch = batch_entries(facts)["train_batch_size"] if facts.batch_size else "unknown"
         parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(held).items())
         rank_zero_info(
-            f"dszero: ZeRO stage {stage}, {facts.ranks} {self.device.type} rank{'s' * (facts.ranks > 1)}, "
+            f"dszero: ZeRO stage {stage}, {self.mesh.size} {self.device.type} rank{'s' * (self.mesh.size > 1)}, "
             f"precision {facts.precision}, global batch {batch}\n"
             f"dszero: {format_bytes(held.total)} of state a rank ({parts})"
         )
+        self._announce_layout(facts)
         if self.stepper.gatherers:
             rank_zero_info(
                 f"dszero: gradients are made whole for {some(self.stepper.gatherers)}, which gathers "
@@ -147,10 +172,33 @@ class Run:
                 "To save that, use dszero.tensors and set gather_gradients=False."
             )
 
+    def _announce_layout(self, facts: Facts) -> None:
+        pass
+
+    def share_batch(self, batch: Any) -> Any:
+        return batch
+
+    def share_buffers(self) -> None:
+        """Make rank 0's buffers those of the whole model."""
+
+    def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        view, strategy = self.view, self.trainer.strategy
+        self.before_step()
+        # Lightning sends a step through `strategy.model`. That is not the engine, whose forward turns off autocast.
+        strategy.model = view.engine.root if view.engine and not self.is_whole else view.module
+        view.in_step = True
+        try:
+            output = step(*args, **kwargs)
+        finally:
+            strategy.model, view.in_step = view.module, False
+        if view.engine and not self.trainer.training:
+            view.engine.layout.after_evaluation_step()
+        return output
+
     def before_step(self) -> None:
         self.view.send_local_writes()
         if self._buffers_are_due:
-            replicas.broadcast_buffers(self.module)
+            replicas.broadcast_buffers(self.module, self.mesh.across_replicas())
         # DDP's rule: rank 0's buffers go out before the forward that follows one whose gradients were averaged.
         averaged = self.stepper is not None and self.stepper.sync and self.module.automatic_optimization
         self._buffers_are_due = averaged and torch.is_grad_enabled()
@@ -182,12 +230,14 @@ class Run:
         self.end_evaluation()
         self._while_running.close()
         healthy = healthy or ranks.world_size() == 1
-        partitioned = any(map(partition.is_partitioned, self.module.parameters()))
+        if healthy:
+            self.share_buffers()
+        partitioned = any(map(keepers.keeper_of, self.module.parameters()))
         make_whole = partitioned and healthy and self._fits(_HOST)
         self.view.stop(healthy=healthy, make_whole=make_whole)
         if partitioned and healthy and not make_whole:
             rank_zero_warn(
-                f"The model's {format_bytes(weight_bytes(self.module))} of weights are too much for each rank to hold "
-                "on the host, so they stay sharded. The Trainer can still fit, evaluate and save it, but a plain "
-                "forward will raise, and state_dict() holds slices."
+                f"The model's {format_bytes(weight_bytes(self.module.parameters()))} of weights are too much for each "
+                "rank to hold on the host, so they stay sharded. The Trainer can still fit, evaluate and save it, but "
+                "a plain forward will raise, and state_dict() holds slices."
             )

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from dszero.config.settings import Settings
 from dszero.engine import ranks
 from dszero.engine.gradients import are_finite, clip, gradients_of, make_gradients_whole, parameters_of
-from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale, LossScale, TorchLossScale
 from dszero.engine.view import ShardView
 
@@ -31,10 +31,12 @@ class Stepper:
         self.sync = True
         """False inside an accumulation window."""
         self.clipped: Tensor | None = None
+        self.finished_backward: Callable[[], None] | None = None
+        """Delivers the gradients of a backward that has run inside the step, as a pipeline's does."""
         self._clipping: Tensor | None = None
         self.loss_scale = _loss_scale(self.plugin, settings, trainer)
 
-        gathers = settings.gather_gradients if LAYOUT_OF_STAGE[settings.stage].partitions_state else False
+        gathers = settings.gather_gradients if layout_for(settings).partitions_state else False
         view.keeps_gradients_whole = gathers is True
         self._before_step = _overriders(trainer, _BEFORE_STEP) if gathers else []
         self._after_backward = _overriders(trainer, _AFTER_BACKWARD) if gathers else []
@@ -52,7 +54,9 @@ class Stepper:
             self.view.backward(run, sync=self.sync, scale=scale)
             self._keep_gradients_whole()
 
-        if is_overridden("backward", self.module):
+        if self.finished_backward is not None:
+            reduced(self.finished_backward)
+        elif is_overridden("backward", self.module):
             self.plugin.backward(_calling(reduced, scaled), self.module, optimizer, *args, **kwargs)
         else:
             reduced(lambda: self.plugin.backward(scaled, self.module, optimizer, *args, **kwargs))

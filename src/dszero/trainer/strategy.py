@@ -2,8 +2,8 @@
 
 import atexit
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -25,16 +25,20 @@ from typing_extensions import override
 from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS
-from dszero.config.settings import CheckpointConfig, parse_settings
+from dszero.config.settings import CheckpointConfig, PipelineConfig, parse_settings
 from dszero.engine import ranks
-from dszero.engine.layouts import LAYOUT_OF_STAGE
+from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale
+from dszero.engine.mesh import Mesh
 from dszero.engine.stepping import route_step
 from dszero.engine.view import ShardView
-from dszero.errors import CheckpointError, ConfigError, NonFiniteError
+from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, raise_problems
 from dszero.trainer import file_sections
+from dszero.trainer.building import building_in_stages
 from dszero.trainer.checkpointing import Checkpoints
 from dszero.trainer.facts import HALF_DTYPES
+from dszero.trainer.pipeline.checks import mesh_problems
+from dszero.trainer.pipeline.run import PipelineRun
 from dszero.trainer.run import Run
 from dszero.trainer.stepper import Stepper
 
@@ -54,6 +58,8 @@ class DSZeroStrategy(DDPStrategy):
         self,
         *,
         stage: int | None = None,
+        pipeline: PipelineConfig | Mapping[str, Any] | None = None,
+        activation_checkpointing: bool | str | Sequence[str | type] = False,
         checkpoint: CheckpointConfig | Mapping[str, Any] | None = None,
         gather_gradients: bool | str = "auto",
         deepspeed: Mapping[str, Any] | PathLike | None = None,
@@ -66,7 +72,14 @@ class DSZeroStrategy(DDPStrategy):
         precision_plugin: Precision | None = None,
         **unknown: Any,
     ) -> None:
-        ours = {"stage": stage, "checkpoint": checkpoint, "gather_gradients": gather_gradients, "deepspeed": deepspeed}
+        ours = {
+            "stage": stage,
+            "pipeline": pipeline,
+            "activation_checkpointing": activation_checkpointing,
+            "checkpoint": checkpoint,
+            "gather_gradients": gather_gradients,
+            "deepspeed": deepspeed,
+        }
         lightnings: dict[str, Any] = {
             "process_group_backend": process_group_backend,
             "cluster_environment": cluster_environment,
@@ -104,10 +117,44 @@ class DSZeroStrategy(DDPStrategy):
         """Whether clipping cut the gradients of the latest step. None if none was asked for."""
         return self._stepper.clipped if self._stepper else None
 
+    @property
+    def stage_times(self) -> list[dict[str, float]]:
+        """For each stage of this rank's pipeline, the seconds of "compute" and of "wait" in the last training batch."""
+        return self._run.stage_times if self._run else []
+
     def wait_for_checkpoint(self) -> None:
         """Return when a background save is whole, or raise its failure. Every rank must call this."""
         if self.shard_view is not None:
             self._checkpoints.background.finish()
+
+    # The stages of a pipeline share a batch, so data is dealt out and results are reduced over its replicas.
+
+    @property
+    def _mesh(self) -> Mesh:
+        return Mesh(self.settings.pipeline.stages, self.world_size, self.global_rank)
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if not self.settings.is_pipelined:
+            return super().distributed_sampler_kwargs
+        return {"num_replicas": self._mesh.replicas, "rank": self._mesh.replica}
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        return super().reduce(tensor, group or self._replicas(), reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        # `LightningModule.all_gather` names the world where the user has named no group.
+        return super().all_gather(tensor, self._replicas() if group in (None, dist.group.WORLD) else group, sync_grads)
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return not ranks.any_rank(not decision) if all else ranks.any_rank(bool(decision))
+
+    def _replicas(self) -> dist.ProcessGroup | None:
+        return self._mesh.across_replicas() if dist.is_initialized() else None
 
     # Set-up and teardown
 
@@ -133,13 +180,22 @@ class DSZeroStrategy(DDPStrategy):
         if ours and dist.get_backend() != "nccl":  # Lightning sees to NCCL.
             atexit.register(_destroy_dist_connection)
         ranks.host_group()  # Making a group takes all ranks, which its first use may not wait for.
+        raise_problems(mesh_problems(self.settings.pipeline.stages, self.world_size))
+        self._replicas()
 
     @contextmanager
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        on_host = LAYOUT_OF_STAGE[self.settings.stage].partitions_weights  # The whole model may not fit on the device.
+        on_host = layout_for(self.settings).partitions_weights  # The whole model may not fit on the device.
         with super().tensor_init_context(empty_init), torch.device("cpu") if on_host else self.root_device:
             yield
+
+    @override
+    def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        assert self.lightning_module is not None
+        if not self.settings.is_pipelined:
+            return nullcontext()
+        return building_in_stages(self.lightning_module, self.settings, self._mesh)
 
     @override
     def setup(self, trainer: Trainer) -> None:
@@ -148,7 +204,8 @@ class DSZeroStrategy(DDPStrategy):
         self._note_built_weights()
         if trainer.state.fn == TrainerFn.FITTING and self._layer_sync:
             self._layer_sync.apply(self.model)
-        self._run = Run(trainer, self.settings, self.shard_view)
+        kind = PipelineRun if self.settings.is_pipelined else Run
+        self._run = kind(trainer, self.settings, self.shard_view, self._mesh)
         self._run.set_up()
         self.setup_precision_plugin()
         if self._run.stepper:
@@ -177,7 +234,10 @@ class DSZeroStrategy(DDPStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
-        self._healthy = isinstance(exception, _RAISED_ON_EVERY_RANK)
+        # In evaluation, the replicas of a pipeline do not hear from each other.
+        is_local = isinstance(exception, PipelineError) and self._mesh.replicas > 1
+        is_local = is_local and not self._running.trainer.training
+        self._healthy = isinstance(exception, _RAISED_ON_EVERY_RANK) and not is_local
 
     @override
     def teardown(self) -> None:
@@ -204,39 +264,32 @@ class DSZeroStrategy(DDPStrategy):
     # Steps
 
     @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        # A callback may call this too, and on one rank alone.
+        in_loop = self._run is not None and self._run.module._current_fx_name == "batch_to_device"
+        batch = super().batch_to_device(batch, device, dataloader_idx)
+        return self._running.share_batch(batch) if in_loop else batch
+
+    @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._checkpoints.background.poll()
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         self._running.ensure_engine()
-        return self._step(super().training_step, *args, **kwargs)
+        return self._running.step(super().training_step, *args, **kwargs)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        return self._step(super().validation_step, *args, **kwargs)
+        return self._running.step(super().validation_step, *args, **kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        return self._step(super().test_step, *args, **kwargs)
+        return self._running.step(super().test_step, *args, **kwargs)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._step(super().predict_step, *args, **kwargs)
-
-    def _step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        run, view = self._running, self._running.view
-        run.before_step()
-        # Lightning sends a step through `self.model`. That is not the engine, whose forward turns off autocast.
-        self.model = view.engine.root if view.engine and not run.is_whole else view.module
-        view.in_step = True
-        try:
-            output = step(*args, **kwargs)
-        finally:
-            self.model, view.in_step = view.module, False
-        if view.engine and not run.trainer.training:
-            view.engine.layout.after_evaluation_step()
-        return output
+        return self._running.step(super().predict_step, *args, **kwargs)
 
     @contextmanager
     @override
@@ -293,6 +346,8 @@ class DSZeroStrategy(DDPStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._run:
+            self._run.share_buffers()
         return self._checkpoints.module_state()
 
     @override

@@ -65,6 +65,9 @@ class Layout(ABC):
     def reduces_in_any_order(self, param: Tensor) -> bool:
         return not self.reduces_in_backward
 
+    def before_reduction(self, used: Sequence[Tensor]) -> None:  # noqa: B027
+        """`used` are the parameters that have a gradient on any rank."""
+
     def include(self, param: Tensor) -> None:
         """Have a parameter join the reduction, though this rank's last backward did not reach it."""
         if param.grad is None:

@@ -30,14 +30,16 @@ class Flat(Layout):
         zero._coalesce_grad_reduction = True
         zero.unregister_grad_acc_post_hooks()
 
-        (master,), own = zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups[0][ranks.rank()]
+        place = zero.dp_process_group.rank()
+        (master,), own = zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups[0][place]
+        first = ranks.rank() - place  # In a pipeline, the buffer is dealt to the ranks of one stage.
         if master.dtype == own.dtype:
             master.data = own.data  # No second copy, and an edit of the weights is an edit of the master.
             zero._link_all_hp_params()
         else:
             self.copies.append((master.data, own.data))
         for param, offset in zip(zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True):
-            split = Split(param.numel(), master.numel(), offset)
+            split = Split(param.numel(), master.numel(), offset + first * master.numel())
             self.shards[param] = Shard(split, param.shape, master.data[split.within_part(ranks.rank())])
         self._homes = {param: param.data for param in self.shards}
         self._no_gradients = SimpleNamespace(flat_partition=master.new_zeros(1).expand_as(master))

@@ -80,14 +80,14 @@ class Gathering:
             module._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
         return [wrapping, module.register_forward_hook(unwrap)]
 
-    def _on_use(self, param: Any) -> bool:
+    def _on_use(self, param: Any) -> Tensor | None:
         """Inside a step, gather a weight that the user's code reaches past its module, as through `parameters()`."""
         if self._paused or not self._root._parameters._in_forward:  # type: ignore[attr-defined]
-            return False
+            return None
         self._await_writes()
         partition.hold(param, _PINNED)
         self.pin(param)
-        return True
+        return param
 
     def _pin_weights_of(self, module: nn.Module) -> None:
         from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params

@@ -1,0 +1,3 @@
+pipeline_monitor:
+  _target_: dszero.callbacks.PipelineMonitor
+  every_n_steps: null

@@ -1,0 +1,27 @@
+"""How well a pipeline's stages are balanced."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from typing_extensions import override
+
+from dszero.callbacks.monitor import Monitor
+from dszero.errors import ConfigError
+
+
+class PipelineMonitor(Monitor):
+    """Logs, in seconds and for rank 0's pipeline, `pipeline/stage_N/compute` and `/wait` of the step's last batch, and
+    `pipeline/bubble`, the share of all stages' time in which they waited."""
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        times = getattr(trainer.strategy, "stage_times", None)
+        if not times:
+            raise ConfigError("PipelineMonitor needs a pipeline. Set the strategy's pipeline.stages, or remove it.")
+        if self.is_due(trainer) and not trainer.fit_loop._should_accumulate():
+            metrics = {
+                f"pipeline/stage_{n}/{name}": value for n, own in enumerate(times) for name, value in own.items()
+            }
+            self.publish(
+                trainer, {**metrics, "pipeline/bubble": sum(own["wait"] for own in times) / sum(metrics.values())}
+            )

@@ -1,0 +1,28 @@
+"""Finds the blocks that a model repeats, which are the units of recomputation and compilation."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from torch import nn
+
+
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules with weights of which one list has two or more of a class. A stack of bare layers counts
+    only in a model with no larger blocks."""
+    repeated: set[nn.Module] = set()
+    for each in module.modules():
+        if isinstance(each, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+            members = [child for child in each.children() if _is_block(child)]
+            counts = Counter(map(type, members))
+            repeated.update(member for member in members if counts[type(member)] > 1)
+    composite = {block for block in repeated if next(block.children(), None) is not None}
+    return outermost(module, (composite or repeated).__contains__)
+
+
+def outermost(module: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list[nn.Module]:
+    found = ([child] if is_wanted(child) else outermost(child, is_wanted) for child in module.children())
+    return list(dict.fromkeys(each for some in found for each in some))
+
+
+def _is_block(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None

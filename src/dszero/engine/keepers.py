@@ -1,0 +1,46 @@
+"""The two ways in which a weight can be missing from a rank: partitioned by ZeRO-3, or on another pipeline stage."""
+
+from collections.abc import Hashable
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from dszero.engine import partition, staged
+from dszero.engine.sharded_tensor import ShardedTensor
+
+
+class Keeper(Protocol):
+    def slices(self, param: Any) -> ShardedTensor:
+        """The weight's own storage."""
+
+    def homes(self, param: Any) -> list[Tensor]:
+        """Every tensor that a new value of the weight must reach."""
+
+    def is_held(self, param: Any) -> bool: ...
+
+    def hold(self, param: Any, holder: Hashable) -> None:
+        """Make the weight whole until `release`. Every rank must call this."""
+
+    def release(self, param: Any, holder: Hashable) -> None: ...
+
+
+def keeper_of(param: Tensor) -> Keeper | None:
+    if partition.is_partitioned(param):
+        return partition
+    return staged if staged.is_staged(param) else None
+
+
+def is_gathered(param: Tensor) -> bool:
+    keeper = keeper_of(param)
+    return keeper is not None and keeper.is_held(param)
+
+
+def stored(param: Tensor) -> Tensor:
+    """What this rank has in memory of the weight."""
+    return partition.slices(param) if partition.is_partitioned(param) and not partition.is_held(param) else param.data
+
+
+def make_whole(module: nn.Module) -> None:
+    """Turn the module's parameters into ordinary ones on the host, one at a time. Every rank must call this."""
+    partition.make_whole(module)
+    staged.make_whole(module)

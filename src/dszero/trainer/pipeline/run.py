@@ -1,0 +1,195 @@
+"""A run whose module is cut into the stages of a pipeline."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import nn
+from typing_extensions import override
+
+from dszero.config.cuts import bubble, even_bounds, micro_batch_count
+from dszero.config.resolve import Facts
+from dszero.config.settings import Settings
+from dszero.engine import ranks
+from dszero.engine.engine import Engine
+from dszero.engine.mesh import Mesh
+from dszero.engine.pipeline import parcels
+from dszero.engine.pipeline.engine import StagedEngine
+from dszero.engine.pipeline.plan import Plan, is_in_stages
+from dszero.engine.pipeline.stage import Stage
+from dszero.engine.view import ShardView
+from dszero.errors import PipelineError
+from dszero.trainer.pipeline import batches, checks
+from dszero.trainer.pipeline.logs import Entry, Key, repeat_logs
+from dszero.trainer.pipeline.metrics import Changes, Metrics, syncing_across_replicas
+from dszero.trainer.pipeline.step import MicroSteps
+from dszero.trainer.run import Run
+
+_BATCHES_AN_AUDIT = 100
+
+
+@dataclass
+class _Report:
+    """What a stage tells the others of its pipeline at the end of a batch."""
+
+    failure: PipelineError | None = None
+    logs: dict[Key, Entry] = field(default_factory=dict)
+    metrics: Changes = field(default_factory=dict)
+    output: Any = None
+    correction: float = 1.0
+
+
+class PipelineRun(Run):
+    def __init__(self, trainer: Trainer, settings: Settings, view: ShardView, mesh: Mesh) -> None:
+        super().__init__(trainer, settings, view, mesh)
+        self.plan = Plan.of(self.module, settings.pipeline, mesh)
+        self._metrics, self._batches = Metrics(self.module), 0
+        self._seed = 0
+
+    @override
+    def set_up(self) -> None:
+        self.mesh.across_replicas(), self.mesh.across_stages(), self.mesh.across_stages(on_host=True)
+        self._raise(checks.trainer_problems(self.trainer, dist.get_backend(), self.training))
+        super().set_up()
+        self._while_running.enter_context(syncing_across_replicas(self.mesh))
+        if is_in_stages(self.module):  # The model summary would run the whole model on rank 0.
+            self._while_running.enter_context(mock.patch.object(self.module, "_example_input_array", None))
+
+    @override
+    def _new_engine(self, config: dict[str, Any], params: list[nn.Parameter], fp32_gradients: bool) -> Engine:
+        self.plan = self.plan.renewed()
+        return StagedEngine(self.plan, params, config, self.device, fp32_gradients)
+
+    @override
+    def share_buffers(self) -> None:
+        if self.view.engine is not None:
+            self.plan.share_buffers()
+
+    @override
+    def announce(self) -> None:
+        assert self.trainer.fit_loop._combined_loader is not None
+        self._raise(checks.sampler_problems(self.trainer.fit_loop._combined_loader.flattened, self.mesh))
+        super().announce()
+
+    @override
+    def _announce_layout(self, facts: Facts) -> None:
+        stages, count = self.mesh.stages, micro_batch_count(self.settings.pipeline, facts.batch_size)
+        head = (
+            f"pipeline of {stages} stages, {facts.ranks} replica{'s' * (facts.ranks > 1)}, {count} "
+            f"micro-batch{'es' * (count > 1)}, expected bubble {bubble(stages, count):.0%}"
+        )
+        rank_zero_info("dszero: " + "\ndszero:   ".join([head, *self.plan.describe()]))
+
+    @override
+    def _parameters_here(self) -> list[nn.Parameter]:
+        stages = self.plan.stages_of_parameters()
+        return [param for param in self.module.parameters() if self.mesh.stage in stages[param]]
+
+    @override
+    def begin_evaluation(self, batches: list[int | float]) -> None:
+        self.ensure_engine()
+        loader = self.trainer._active_loop._combined_loader  # type: ignore[union-attr]
+        self._raise(checks.sampler_problems(loader.flattened if loader else [], self.mesh))
+
+    @override
+    def share_batch(self, batch: Any) -> Any:
+        """Each stage has a loader of its own, which may shuffle or augment in another way."""
+        batch, self._seed = parcels.broadcast((batch, int(torch.randint(2**31, ()))), self.mesh, 0, self.device)
+        return batch
+
+    @override
+    def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        engine, training, (batch, *rest) = self.view.engine, self.trainer.training, args
+        assert isinstance(engine, StagedEngine)
+        self.before_step()
+        if self._hooks_may_edit_batch():
+            batch = self.share_batch(batch)
+        began, report = time.perf_counter(), _Report()
+        try:
+            steps, count = self._split(lambda part: step(part, *rest, **kwargs), batch)
+        except PipelineError as error:  # All stages of this pipeline raise it, but other replicas may not.
+            report.failure, computed = error, 0.0
+        else:
+            audit = training and self._batches % _BATCHES_AN_AUDIT == 0
+            self._batches += training
+            stage = Stage(self.plan, steps, count, self.device, self._seed, training, audit)
+            with self._in_micro_batches(count):
+                computed = engine.run(stage)
+            report = _Report(stage.failure) if stage.failure else self._report(steps, stage)
+        return self._conclude(engine, report, computed, time.perf_counter() - began)
+
+    def _hooks_may_edit_batch(self) -> bool:
+        assert self.trainer.state.stage is not None
+        name = f"on_{self.trainer.state.stage.dataloader_prefix}_batch_start".replace("_val_", "_validation_")
+        hooks = (getattr(owner, name) for owner in (self.module, *self.trainer.callbacks))  # type: ignore[attr-defined]
+        return any(not getattr(hook, "__module__", "").startswith(("lightning.", "dszero.")) for hook in hooks)
+
+    def _split(self, step: Callable[[Any], Any], batch: Any) -> tuple[MicroSteps, int]:
+        pipeline, scale = self.settings.pipeline, None
+        rows = batches.rows_of(batch, pipeline.micro_batches != 1)
+        count = micro_batch_count(pipeline, rows)
+        if count > 1 and (problems := list(checks.batch_statistics_problems(self.module))):
+            raise PipelineError(*problems)
+        if self.stepper and self.trainer.training:
+            scale = (self.stepper.scale or 1.0) / self.trainer.accumulate_grad_batches
+            self._free_spent_gradients()
+        return MicroSteps(self.module, step, batch, even_bounds(rows, count), self._metrics, scale), count
+
+    def _free_spent_gradients(self) -> None:
+        """Lightning will clear them after the step, but until then they would lie beside the new ones."""
+        trainer, hooks = self.trainer, ("on_before_zero_grad", "optimizer_zero_grad")
+        is_plain = not any(is_overridden(hook, self.module) for hook in hooks)
+        is_plain &= not any(is_overridden(hooks[0], each) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        if is_plain and trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:
+            for optimizer in self.view.optimizers:
+                optimizer.zero_grad()
+
+    @contextmanager
+    def _in_micro_batches(self, count: int) -> Iterator[None]:
+        with self._metrics.watching(count > 1), mock.patch.object(self.view, "in_micro_batch", True):
+            yield
+
+    def _report(self, steps: MicroSteps, stage: Stage) -> _Report:
+        report = _Report(None, steps.logs.entries(), self._metrics.changes())
+        try:
+            if self.mesh.is_last and not stage.is_cut_short:
+                report.output, report.correction = steps.output(), steps.correction() if stage.training else 1.0
+        except PipelineError as error:
+            return _Report(error)
+        return report
+
+    def _conclude(self, engine: StagedEngine, own: _Report, computed: float, elapsed: float) -> Any:
+        """Bring every stage to where it would be, had it run the whole step."""
+        mesh, trainer = self.mesh, self.trainer
+        has_news = bool(own.failure or own.logs or own.metrics or mesh.is_last)
+        status = torch.zeros(mesh.stages, 4, dtype=torch.float64, device="cpu")
+        status[mesh.stage] = status.new_tensor([has_news, trainer.should_stop, computed, elapsed])
+        dist.all_reduce(status, group=mesh.across_stages(on_host=True))
+        news, stops, computing, elapsing = status.T.tolist()
+        trainer.should_stop = any(stops)
+        reports = [
+            parcels.broadcast(own, mesh, stage, self.device) if has else _Report() for stage, has in enumerate(news)
+        ]
+        failure = next((report.failure for report in reports if report.failure), None)
+        if trainer.training and ranks.any_rank(failure is not None):  # The other replicas would wait for gradients.
+            failure = next(filter(None, ranks.from_all(failure)))
+        if failure:
+            raise failure
+        for report in reports:
+            self._metrics.apply(report.metrics)
+        repeat_logs(self.module, self._metrics, [report.logs for report in reports])
+        if self.stepper and trainer.training:
+            self.stage_times = [{"compute": busy, "wait": max(max(elapsing) - busy, 0.0)} for busy in computing]
+            correction = 1.0 if math.isclose(reports[-1].correction, 1.0) else reports[-1].correction
+            self.stepper.finished_backward = functools.partial(engine.add_computed_gradients, correction)
+        return reports[-1].output
