@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.benchmarks import measures
+from tests.benchmarks import measures, pipelines
 from tests.support.ranks import Ranks, devices
 from tests.support.training import DDP
 
@@ -50,12 +50,21 @@ def steps(ranks, size, stage, _):
     yield "step / DDP's step", times["step"] / ranks.run(measures.step_times, size, DDP)[0]["step"], None
 
 
-PARTS = {part.__name__: part for part in (checkpoint_speed, checkpoint_memory, steps)}
+def pipeline(ranks, size, stage, _):
+    ours, by_hand = ranks.run(pipelines.step_times, size, stage)[0]
+    yield "step / a hand-written PipelineModule loop's", ours / by_hand, 1.05
+    few, many = (np.array(ranks.run(pipelines.memory, size, stage, count)).max(0) for count in (4, 16))
+    yield "a rank's state / the whole model's", few[0], 0.6
+    yield "activations with 16 micro-batches / with 4", many[1] / few[1], 1.05
+
+
+PARTS = {part.__name__: part for part in (checkpoint_speed, checkpoint_memory, steps, pipeline)}
+STAGES = {"pipeline": [0, 1]}
 
 
 def report(part, arguments):
     ranks, rows = Ranks(arguments.ranks, seconds=1800), {}
-    columns = [(size, stage) for size in arguments.sizes for stage in arguments.stages]
+    columns = [(size, stage) for size in arguments.sizes for stage in arguments.stages or STAGES.get(part, [2, 3])]
     try:
         for size, stage in columns:
             with tempfile.TemporaryDirectory() as folder:
@@ -75,7 +84,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--part", choices=PARTS)
     parser.add_argument("--sizes", nargs="+", choices=measures.SIZES, default=list(measures.SIZES))
-    parser.add_argument("--stages", nargs="+", type=int, default=[2, 3])
+    parser.add_argument("--stages", nargs="+", type=int)
     parser.add_argument("--ranks", type=int, default=min(torch.cuda.device_count(), 2) or 2)
     arguments = parser.parse_args()
     if arguments.part:

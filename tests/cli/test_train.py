@@ -124,6 +124,11 @@ def test_a_wheel_fine_tunes_a_real_model_outside_the_checkout(tmp_path):
     before, after = losses(output)
     assert after < before
 
+    piped = overrides.replace("strategy.stage=3", "strategy.pipeline.stages=2").split()
+    if devices == 2:
+        before, after = losses(run(command, "train", *piped, "trainer.devices=2", **options))
+        assert after < before
+
     from transformers import AutoModelForCausalLM
 
     run(command, "checkpoint", "export", named("Checkpoint", output), "tuned", **options)

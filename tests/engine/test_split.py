@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dszero.checkpoint.stored import Piece, StoredTensor
-from dszero.engine.split import Split
+from dszero.engine.split import Split, covers
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=6), st.integers(1, 7), st.integers(0, 5))
@@ -30,3 +30,15 @@ def test_what_any_ranks_wrote_any_others_read(size, writers, readers):
 
     stored = StoredTensor(list(map(piece, written)), whole.shape, whole.dtype)
     assert torch.equal(torch.cat([stored.read_slice(Split.even(size, readers).of(r)) for r in range(readers)]), whole)
+
+
+@given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 4), st.data())
+def test_a_stages_replicas_hold_copies_that_count_once(size, stages, replicas, data):
+    stage, ranks, elements = data.draw(st.integers(0, stages - 1)), range(stages * replicas), list(range(size))
+    copied = Split.copied(size, replicas, stage * replicas)
+    dealt = copied.without_copies()
+    assert [elements[copied.of(rank)] for rank in ranks] == [elements * (rank // replicas == stage) for rank in ranks]
+    for slices in (map(copied.counted, ranks), map(dealt.of, ranks), map(copied.of, copied.owners())):
+        assert [element for part in slices for element in elements[part]] == elements
+    assert covers(copied, dealt)
+    assert covers(dealt, copied) == (replicas == 1)

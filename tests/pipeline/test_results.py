@@ -103,11 +103,11 @@ class Logging(Stack):
         self.log("f1", self.f1, on_step=True, on_epoch=True)
         self.log_dict({"loss": loss, "extra": extra, "largest": logits.max()}, on_epoch=True, sync_dist=True)
         self.log("rows", len(labels), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
-        self.ranking.update(logits[:, 0].detach(), labels % 2)
+        self.ranking.update(logits[:, 0].detach().sigmoid(), labels % 2)
         self.count.update(len(labels))
         return {
             "loss": loss + 0.1 * extra,
-            "logits": logits,
+            "logits": logits.detach(),
             "right": (logits.argmax(-1) == labels).sum(),
             "at": batch_idx,
         }

@@ -5,6 +5,7 @@ import importlib
 import logging
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -94,8 +95,12 @@ def _serve(rank, count, folder, pipe):
     backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=SECONDS_A_CALL), count, rank)
     import_deepspeed(devices(count)[rank])
-    gc.freeze()  # Each engine's stop collects garbage, which is slow among all that the imports made.
+    imported = 0
     while True:
+        if len(sys.modules) > imported:  # Each engine's stop collects garbage, which is slow among what imports made.
+            imported = len(sys.modules)
+            gc.collect()
+            gc.freeze()
         module, name, args, kwargs = pipe.recv()
         try:
             pipe.send((None, getattr(importlib.import_module(module), name)(*args, **kwargs)))

@@ -40,7 +40,8 @@ def guard(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
 
 def guard_as_absent(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
     """For a parameter that has no status."""
-    param.__class__ = _classes(getattr(param, "unguarded_class", type(param)), slices)[1]
+    unguard(param)
+    param.__class__ = _classes(param.__class__, slices)[1]
 
 
 def unguard(param: Any) -> None:

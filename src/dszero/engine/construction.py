@@ -6,13 +6,11 @@ aliases stay right, and the values are rank 0's, as under DDP.
 """
 
 import gc
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from dszero.engine import ranks
+from dszero.engine.runtime import environment
 from dszero.engine.sharded_tensor import exchange
 from dszero.engine.split import Split
 from dszero.errors import ConfigError
@@ -62,7 +61,7 @@ class Construction(TorchFunctionMode):
         hook = nn.modules.module.register_module_parameter_registration_hook(self._on_registration)
         try:
             # Else `from_pretrained` reads all weights ahead, on threads that this mode does not see.
-            with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), self:
+            with environment("HF_DEACTIVATE_ASYNC_LOAD", "1"), self:
                 yield
             self._agree(_END)
         except BaseException:

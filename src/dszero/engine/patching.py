@@ -8,13 +8,13 @@ from torch import nn
 
 
 @contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    vars(module)["forward"] = forward
+def method_replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get(name)
+    vars(module)[name] = method
     try:
         yield
     finally:
         if own is None:
-            del vars(module)["forward"]
+            del vars(module)[name]
         else:
-            vars(module)["forward"] = own
+            vars(module)[name] = own

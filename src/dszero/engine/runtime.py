@@ -18,7 +18,7 @@ import torch.distributed as dist
 def import_deepspeed(device: torch.device) -> Any:
     """DeepSpeed would pick its accelerator by what the machine has, whatever the Trainer runs on."""
     if "deepspeed" not in sys.modules:
-        with _environment("DS_ACCELERATOR", device.type):
+        with environment("DS_ACCELERATOR", device.type):
             import deepspeed
     import deepspeed
     from deepspeed.accelerator import cpu_accelerator, cuda_accelerator, get_accelerator, set_accelerator
@@ -43,7 +43,7 @@ def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
     with ExitStack() as scope:
         # DeepSpeed takes this as the device's index. SLURM leaves it unset, and `devices=[2, 3]` makes it wrong.
         for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
-            scope.enter_context(_environment(name, str(device.index or 0)))
+            scope.enter_context(environment(name, str(device.index or 0)))
         # Stage 3 reads it again in mid-run, when it must be the true one for Lightning.
         deepspeed.runtime.zero.utils.os = SimpleNamespace(environ=dict(os.environ))
         # The weights are equal on all ranks already, and its broadcast fails on those in `channels_last`.
@@ -81,7 +81,7 @@ def _is_error(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
-def _environment(name: str, value: str) -> Iterator[None]:
+def environment(name: str, value: str) -> Iterator[None]:
     previous = os.environ.get(name)
     os.environ[name] = value
     try:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dszero.engine.blocks import outermost, repeated_blocks
-from dszero.engine.patching import forward_replaced
+from dszero.engine.patching import method_replaced
 from dszero.errors import ConfigError, nearest, raise_problems
 
 
@@ -36,7 +36,7 @@ def blocks_to_recompute(module: nn.Module, setting: bool | Sequence[str]) -> lis
 def recomputing(blocks: Sequence[nn.Module]) -> Iterator[None]:
     with ExitStack() as scope:
         for block in blocks:
-            scope.enter_context(forward_replaced(block, _Recomputed(block)))
+            scope.enter_context(method_replaced(block, "forward", _Recomputed(block)))
         yield
 
 

@@ -35,7 +35,7 @@ class Staged(Layout):
             self.shards[param] = self._shard(param, splits[index] or slices(param).split)
         tied = {param: home_of(param).stages for param in params if len(home_of(param).stages) > 1}
         groups = {param: mesh.across_stages(stages) for param, stages in tied.items()}
-        self._ties = {param: group for param, group in groups.items() if home_of(param).is_here}
+        self._ties: dict[Tensor, dist.ProcessGroup] = {p: group for p, group in groups.items() if home_of(p).is_here}
 
     def _shard(self, param: Tensor, split: Split) -> Shard:
         own = self.inner.shards.get(param)

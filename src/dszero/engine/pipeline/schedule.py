@@ -28,7 +28,7 @@ class StepPipelineEngine(PipelineEngine):
     def run(self, stage: Stage) -> float:
         """Returns the seconds spent in forward and backward passes."""
         self.enable_backward_allreduce = self.is_data_parallel or self.zero_optimization()
-        self._stage, self._spans = stage, list[Callable[[], float]]()
+        self._stage, self._spans = stage, list[tuple[Any, Any]]()
         self._sent: bytes | None = None
         self._received: Any = None
         self._inputs: dict[int, Crossing] = {}
@@ -39,19 +39,22 @@ class StepPipelineEngine(PipelineEngine):
             self._exec_schedule(plan(stage.micro_batches, self.num_stages, self.stage_id))
         finally:
             del self._stage, self._inputs, self._outputs, self._gradients
-        return sum(span() for span in self._spans)
+        if self.device.type != "cuda":
+            return sum(end - start for start, end in self._spans)
+        self._spans[-1][1].synchronize()
+        return sum(start.elapsed_time(end) for start, end in self._spans) / 1000
 
     def _timed(self, action: Callable[[], Any]) -> Any:
-        if self.device.type != "cuda":
-            began, result = time.perf_counter(), action()
-            self._spans.append((time.perf_counter() - began).__float__)
-            return result
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        result = action()
-        end.record()
-        self._spans.append(lambda: end.synchronize() or start.elapsed_time(end) / 1000)
+        start, result = self._now(), action()
+        self._spans.append((start, self._now()))
         return result
+
+    def _now(self) -> Any:
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
 
     def _forward(self, buffer_id: int) -> None:
         received = self._inputs.get(buffer_id) if self._stage.training else self._inputs.pop(buffer_id, None)

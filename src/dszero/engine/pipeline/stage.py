@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dszero.engine import staged
 from dszero.engine.partition import shape_of
-from dszero.engine.patching import forward_replaced
+from dszero.engine.patching import method_replaced
 from dszero.engine.pipeline import draws
 from dszero.engine.pipeline.audit import Audit
 from dszero.engine.pipeline.calls import Call, Order
@@ -78,7 +78,8 @@ class Stage:
         with ExitStack() as scope:
             scope.enter_context(draws.own_generators(self.device))
             for module in self.plan.places:
-                scope.enter_context(forward_replaced(module, functools.partial(self._call, module, module.forward)))
+                call = functools.partial(self._call, module, module.forward)
+                scope.enter_context(method_replaced(module, "forward", call))
             for param in self.plan.module.parameters():
                 if staged.is_staged(param) and not staged.home_of(param).is_here:
                     vars(param)["ds_on_use"] = self._stand_in
@@ -115,7 +116,7 @@ class Stage:
         roots = [(each, grad) for each, grad in pairs if each.requires_grad and (gradients is None or grad is not None)]
         try:
             if roots and not self.failure:
-                torch.autograd.backward(*zip(*roots, strict=True))
+                torch.autograd.backward([each for each, _ in roots], [grad for _, grad in roots])
         except PipelineError as error:  # A checkpoint that spans a cut recomputes a layer of another stage.
             self.failure = error
 
@@ -164,6 +165,8 @@ class _Pass:
             self._order.refuse_other_path(module)
         self._calls.append(earlier[number])
         returned = self._earlier.returned if number + 1 == len(earlier) else {}
+        if returned and self.stage.training and not torch._C._is_fwd_grad_enabled():
+            self._refuse_checkpoint(module)
         known = {place: self._copy_of(which) for place, which in returned.items()}
         return earlier[number].replay(self.plan.module, self.stage.device, known)
 
@@ -209,12 +212,15 @@ class _Pass:
             if not isinstance(leaves[place], Placeholder):
                 continue  # It has come with the last layer's result, or this stage could compute it itself.
             if self.stage.training and _may_be_recomputed():
-                raise PipelineError(
-                    f"{self.plan.names[module]} starts a stage of the pipeline inside a checkpoint, which would "
-                    "recompute it without its input. Use the strategy's activation_checkpointing instead."
-                )
+                self._refuse_checkpoint(module)
             leaves[place].become(self._received[which].clone())
         return tree_unflatten(leaves, structure)
+
+    def _refuse_checkpoint(self, module: nn.Module) -> NoReturn:
+        raise PipelineError(
+            f"{self.plan.names[module]} is called inside a checkpoint at a cut of the pipeline, which would lose the "
+            "gradient there. Use the strategy's activation_checkpointing instead."
+        )
 
     def _cut(self, module: nn.Module, args: Any, kwargs: Any) -> Crossing:
         leaves = tree_leaves((args, kwargs))

@@ -60,7 +60,7 @@ class Logs:
         sizes = [entry.options.get("batch_size") for entry in entries]
         if all(isinstance(size, Number | Tensor) for size in sizes):
             sizes = list(map(int, sizes))  # type: ignore[arg-type]
-            options["batch_size"] = sizes[0] if set(sizes) == {sum(self._rows)} else sum(sizes)  # type: ignore[arg-type]
+            options["batch_size"] = sizes[0] if set(sizes) == {sum(self._rows)} else sum(sizes)
             if len(set(sizes)) > 1 and sizes != rows:  # It counts something else, such as tokens.
                 values = [_over(value, size) for value, size in zip(values, sizes, strict=True)]
         if source is not None:

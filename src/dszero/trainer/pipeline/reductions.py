@@ -4,7 +4,9 @@ A mean over counted labels must be weighted by their number, which only the loss
 masked or shifted them.
 """
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,9 +35,15 @@ class Term:
     count: Tensor | float | None = None
     """What a mean is over. None for the rows."""
     counts_labels: bool = False
+    shape: tuple[int, ...] = ()
+    """Of what a sum is over."""
 
 
 Terms = tuple[Term, ...]
+
+
+class Index(int):
+    """A step's `batch_idx`. If the step hands it back, it is not to be taken for a number of rows."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +66,11 @@ def combine(scalars: Sequence[Scalar], rows: Sequence[int], otherwise: str = "me
     """The whole batch's value. `otherwise` is the reduction for one whose origin was not seen."""
     values, first = [scalar.value for scalar in scalars], scalars[0]
     kind = first.leading.kind if first.terms else otherwise
-    if len(values) == 1:
+    if len(values) == 1 and not isinstance(first.value, Index):
         return first.value
     if not first.terms and not isinstance(first.value, Tensor):
+        if isinstance(first.value, Index):
+            return int(first.value)
         if values == list(rows):
             return sum(values)
         if len(set(values)) == 1:
@@ -95,9 +105,12 @@ def flaw_of(losses: Sequence[Scalar], rows: Sequence[int]) -> str | None:
 class Reductions(TorchFunctionMode):
     """Active from the last layer to the end of the step, for one micro-batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
         super().__init__()
+        self._rows = rows
         self._known: dict[int, tuple[Any, Terms]] = {}
+        self._counted: set[int] = set()
+        """The integers that were read from tensors. Unlike floats, equal ones are one object."""
 
     def terms_of(self, value: Any) -> Terms:
         return self._known.get(id(value), (None, ()))[1]
@@ -105,7 +118,10 @@ class Reductions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "").strip("_")
-        is_scalar = (isinstance(result, Tensor) and result.numel() == 1) or name in ("item", "stack")
+        if name in ("item", "int") and isinstance(result, int):
+            self._counted.add(result)
+            return result
+        is_scalar = result.numel() == 1 or name == "stack" if isinstance(result, Tensor) else type(result) is float
         if is_scalar and args and (terms := self._follow(func, name, args, kwargs or {})):
             self._known[id(result)] = result, terms
         return result
@@ -121,16 +137,23 @@ class Reductions(TorchFunctionMode):
         if "reduction" in kwargs:
             return _of_loss(func, args, kwargs)
         if name in ("mean", "sum", "max", "min"):
-            return own or (Term(name, first.numel() if name == "mean" else None),) * bool(first.ndim)
+            return own or (Term(name, first.numel() if name == "mean" else None, shape=first.shape),) * bool(first.ndim)
         other = args[1] if len(args) > 1 else None
         theirs = self.terms_of(other)
-        if name in _DIVIDING and _is_count(other) and own and all(term.kind == "sum" for term in own):
+        if name in _DIVIDING and {term.kind for term in own} == {"sum"} and self._is_count(other, own):
             return (Term("mean", other, isinstance(other, Tensor)),)
         if name in _KEEPING or (name in _DIVIDING and not theirs) or (name in _MULTIPLYING and not (own and theirs)):
             return own or theirs * (name in _MULTIPLYING)
         if name in _BENDING | _MULTIPLYING | _DIVIDING and (own or theirs):
             return tuple(Term("bent", term.count) for term in own or theirs)
         return ()
+
+    def _is_count(self, divisor: Any, sums: Terms) -> bool:
+        """Whether dividing by it makes a mean of a sum. Any other number is taken for a constant."""
+        if isinstance(divisor, Tensor):
+            return not divisor.requires_grad
+        sizes = {size for term in sums for size in itertools.accumulate(term.shape, operator.mul)}
+        return bool(self.terms_of(divisor)) or divisor in {self._rows, *sizes, *self._counted}
 
     def _of_summands(self, summands: Sequence[Any]) -> Terms:
         if not any(map(self.terms_of, summands)):
@@ -142,13 +165,9 @@ class Reductions(TorchFunctionMode):
         )
 
 
-def _is_count(value: Any) -> bool:
-    return isinstance(value, int | float) or (isinstance(value, Tensor) and not value.requires_grad)
-
-
 def _of_loss(func: Any, args: Any, kwargs: dict[str, Any]) -> Terms:
     if kwargs["reduction"] != "mean":
-        return {"sum": (Term("sum"),), "batchmean": (Term("mean"),)}.get(kwargs["reduction"], ())
+        return {"sum": (Term("sum", shape=args[1].shape),), "batchmean": (Term("mean"),)}.get(kwargs["reduction"], ())
     if func not in (F.cross_entropy, F.nll_loss) or args[1].is_floating_point():
         return (Term("mean", args[0].numel()),)
     labels, weights = args[1], kwargs.get("weight")

@@ -32,6 +32,7 @@ from dszero.errors import PipelineError
 from dszero.trainer.pipeline import batches, checks
 from dszero.trainer.pipeline.logs import Entry, Key, repeat_logs
 from dszero.trainer.pipeline.metrics import Changes, Metrics, syncing_across_replicas
+from dszero.trainer.pipeline.reductions import Index
 from dszero.trainer.pipeline.step import MicroSteps
 from dszero.trainer.run import Run
 
@@ -116,7 +117,7 @@ class PipelineRun(Run):
             batch = self.share_batch(batch)
         began, report = time.perf_counter(), _Report()
         try:
-            steps, count = self._split(lambda part: step(part, *rest, **kwargs), batch)
+            steps, count = self._split(lambda part: step(part, *map(Index, rest), **kwargs), batch)
         except PipelineError as error:  # All stages of this pipeline raise it, but other replicas may not.
             report.failure, computed = error, 0.0
         else:

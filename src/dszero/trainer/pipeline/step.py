@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from numbers import Real
 from typing import Any
-from unittest import mock
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from dszero.engine.patching import method_replaced
 from dszero.engine.pipeline.placeholder import require_values
 from dszero.errors import PipelineError, some
 from dszero.trainer.pipeline import batches
@@ -39,15 +39,16 @@ class MicroSteps:
         self._outputs: list[Any] = []
         self._losses: list[Scalar] = []
         self._expected_weight = 0.0
+        self._after_model: dict[str, Any] | None = None
 
     def run(self, index: int) -> Tensor | None:
         batch = self._batches[index]
         given = getattr(self._module, "pipeline_weight", None)
         self._weight = None if given is None else _checked_weight(given(batch))
-        self._reductions, self._after_model = Reductions(), None
+        self._reductions, self._after_model = Reductions(self._rows[index]), None
         self._is_first, self._is_following = index == 0, False
         note = functools.partial(self.logs.note, index, self._kept)
-        with mock.patch.dict(vars(self._module), log=note), ExitStack() as self._scope:
+        with method_replaced(self._module, "log", note), ExitStack() as self._scope:
             output = self._step(batch)
         self._require_no_side_effects()
         self._outputs.append(batches.mapped(output, self._kept))
@@ -63,9 +64,9 @@ class MicroSteps:
             self._after_model = _attributes(self._module)
 
     def _require_no_side_effects(self) -> None:
-        before = self._after_model
-        now = before and _attributes(self._module)
-        if changed := [name for name, mark in (now or {}).items() if before and before.get(name) != mark]:
+        if (before := self._after_model) is None:
+            return
+        if changed := [name for name, mark in _attributes(self._module).items() if before.get(name) != mark]:
             raise PipelineError(
                 f"The step changes {some(changed)} after it has called the model. Only a pipeline's last stage gets "
                 "that far, and once for each micro-batch. Return the value from the step, and keep it in a hook such "
