@@ -77,7 +77,7 @@ def report(part, arguments):
     print(f"\n| {title} | target | " + " | ".join(f"{size}, stage {stage}" for size, stage in columns) + " |")
     print("|---" * (len(columns) + 2) + "|")
     for (name, target), values in rows.items():
-        print(f"| {name} | {f'{target:.2g}' if target else ''} | {' | '.join(values)} |", flush=True)
+        print(f"| {name} | {f'{target:.3g}' if target else ''} | {' | '.join(values)} |", flush=True)
 
 
 if __name__ == "__main__":
