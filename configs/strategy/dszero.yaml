@@ -1,9 +1,16 @@
 _target_: dszero.DSZeroStrategy
 stage: null # 2, or 1 with a pipeline, unless the DeepSpeed config names another.
+offload:
+  optimizer: none
+  budget: null
 pipeline:
   stages: 1
   micro_batches: null
   partition: parameters
+compile:
+  method: none
+  backend: inductor
+  passes: []
 activation_checkpointing: false
 checkpoint:
   format: full

@@ -2,7 +2,7 @@
 
 from dszero import callbacks, tensors
 from dszero.checkpoint.reading import read_checkpoint
-from dszero.config.settings import CheckpointConfig, PipelineConfig, StrategyConfig
+from dszero.config.sections import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig, StrategyConfig
 from dszero.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -20,10 +20,12 @@ __all__ = [
     "CheckpointConfig",
     "CheckpointError",
     "CheckpointNotFoundError",
+    "CompileConfig",
     "ConfigError",
     "DSZeroError",
     "DSZeroStrategy",
     "NonFiniteError",
+    "OffloadConfig",
     "PipelineConfig",
     "PipelineError",
     "ShardError",

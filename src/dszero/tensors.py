@@ -212,6 +212,7 @@ def _cut(view: ShardView | None, param: Tensor, value: Tensor) -> Tensor:
 def _find(view: ShardView | None, param: Tensor, what: str, optimizer: Optimizer | None) -> Any:
     if view:
         view.require_all_ranks()
+        view.recall_state()
     if what == "weight":
         return view.master(param) if view else param.data
     if what == "grad":

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.benchmarks import measures, pipelines
+from tests.benchmarks import compiling, measures, pipelines
 from tests.support.ranks import Ranks, devices
 from tests.support.training import DDP
 
@@ -58,7 +58,17 @@ def pipeline(ranks, size, stage, _):
     yield "activations with 16 micro-batches / with 4", many[1] / few[1], 1.05
 
 
-PARTS = {part.__name__: part for part in (checkpoint_speed, checkpoint_memory, steps, pipeline)}
+def compiled(ranks, size, stage, folder):
+    ranks.stop()
+    ranks.run(measures.set_variable, "TORCHINDUCTOR_CACHE_DIR", str(folder))
+    times = ranks.run(compiling.step_times, size, stage)[0]
+    for method in ("torch", "deepcompile"):
+        step, seconds = times[method]
+        yield f"{method}: step / eager step", step / times["none"][0], 0.9 if method == "deepcompile" else None
+        yield f"{method}: compile time, seconds", seconds, None
+
+
+PARTS = {part.__name__: part for part in (checkpoint_speed, checkpoint_memory, steps, pipeline, compiled)}
 STAGES = {"pipeline": [0, 1]}
 
 

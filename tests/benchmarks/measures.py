@@ -21,6 +21,10 @@ SIZES = {"12M": {"layers": 7, "width": 376, "heads": 4}, "120M": {"layers": 12, 
 REPEATS = 5
 
 
+def set_variable(name, value):
+    os.environ[name] = value
+
+
 def on_gpu():
     return device().type == "cuda"
 

@@ -107,9 +107,7 @@ REFUSED = {
         1, changed(lambda model: setattr(model.norm.bias, "data", model.hidden.bias.data))
     ),
     "has no elements": lambda: problems(3, changed(lambda model: setattr(model, "none", torch.nn.Parameter()))),
-    "scripted or compiled": lambda: problems(
-        3, changed(lambda model: setattr(model, "back", torch.jit.script(model.back)))
-    ),
+    "is scripted": lambda: problems(3, changed(lambda model: setattr(model, "back", torch.jit.script(model.back)))),
     "ByDimensions does not work": lambda: problems(2, changed(with_a_convolution)),
     "No parameter": lambda: problems(2, Optimized("SGD").requires_grad_(False)),
     "cannot step fp32 copies": lambda: problems(0, Optimized("LBFGS"), precision="bf16-true"),

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from dszero.config.settings import PipelineConfig
+from dszero.config.sections import PipelineConfig
 from dszero.errors import ConfigError
 
 _MICRO_BATCHES_A_STAGE = 4

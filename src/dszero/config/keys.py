@@ -205,7 +205,8 @@ KEYS: dict[str, Any] = {
     **dict.fromkeys(("checkpoint", "datastates", "nebula"), _CHECKPOINT),
     "pipeline": Refused("the strategy's `pipeline` setting describes the pipeline", (False, 1)),
     **dict.fromkeys(("tensor_parallel", "expert_parallel", "sequence_parallel_size"), _PARALLEL),
-    **dict.fromkeys(("compile", "autotuning", "hybrid_engine", "data_efficiency", "elasticity"), _UNSUPPORTED),
+    "compile": Refused("the strategy's `compile` setting describes compilation"),
+    **dict.fromkeys(("autotuning", "hybrid_engine", "data_efficiency", "elasticity"), _UNSUPPORTED),
     **dict.fromkeys(("quantization", "weight_quantization", "compression_training", "timers"), _UNSUPPORTED),
     **dict.fromkeys(("sparse_gradients", "sparse_attention", "disable_allgather", "curriculum_learning"), _UNSUPPORTED),
 }

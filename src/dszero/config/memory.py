@@ -1,6 +1,15 @@
 """How many bytes of model state a run holds."""
 
+import math
+import re
 from dataclasses import dataclass
+from typing import Any
+
+_UNITS = {
+    "": 1,
+    **{f"{prefix}{i}": base**power for power, prefix in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))},
+}
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt]i?)?b)?\s*", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,13 @@ class StateBytes:
             gradients=self.gradients // (ranks if stage >= 2 else 1),
             optimizer=self.optimizer // (ranks if stage >= 1 else 1),
         )
+
+
+def parse_bytes(value: Any) -> int | None:
+    """From a number, or from text such as "60GiB" or "1.5 TB". None for anything else."""
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
+        return int(float(match[1]) * _UNITS[(match[2] or "").lower()])
+    return int(value) if type(value) in (int, float) and 0 <= value < math.inf else None
 
 
 def format_bytes(count: float) -> str:

@@ -91,6 +91,11 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
     # Stage 1 needs an optimizer, and a pipeline needs an engine to evaluate.
     stage = 0 if settings.is_pipelined and not facts.training else settings.stage
     config: dict[str, Any] = {"zero_optimization": _zero_defaults(stage, facts.parameters)}
+    if settings.compile.method != "none" and stage in (1, 2):
+        # Equal blocks share kernels, which count on each weight being aligned as the first block's is.
+        config["zero_optimization"]["parameter_alignment"] = True
+    if settings.compile.method == "deepcompile" and facts.training:
+        config["compile"] = {"deepcompile": True}
     for path, value, rule in entries(settings.deepspeed.values):
         if isinstance(rule, Key) and value not in (AUTO, None) and not path.startswith(_NOT_FOR_THE_ENGINE):
             *sections, key = path.split(".")

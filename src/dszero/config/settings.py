@@ -1,14 +1,17 @@
-"""The strategy's settings. The dataclasses are also Hydra structured configs."""
+"""Checks the strategy's arguments, and brings them into plain form."""
 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
+from dszero.config.combinations import combination_problems
 from dszero.config.document import Document, plain, read_document
 from dszero.config.keys import FLAG, NAMES, TEXT, Kind, integer, one_of
+from dszero.config.memory import parse_bytes
+from dszero.config.sections import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
 from dszero.config.validate import AUTO, document_problems
 from dszero.errors import ConfigError, nearest, raise_problems
 
@@ -16,70 +19,14 @@ DEFAULT_STAGE = 2
 DEFAULT_PIPELINE_STAGE = 1
 
 
-@dataclass(kw_only=True)
-class CheckpointConfig:
-    """How checkpoints are written. Both formats are recognised on load, whatever is set here."""
-
-    format: str = "full"
-    """`full`: one ordinary Lightning file. `sharded`: a folder to which each rank writes its own slices."""
-
-    async_save: bool = False
-    """Write in the background, from a snapshot."""
-
-    exclude_frozen: bool = False
-    """Leave out the frozen weights that are still as the module built them."""
-
-
-@dataclass(kw_only=True)
-class PipelineConfig:
-    """How the model is cut into stages, each of which runs on ranks of its own."""
-
-    stages: int = 1
-    """1 is no pipeline. The ranks must be a multiple of it."""
-
-    micro_batches: int | None = None
-    """Into how many parts a batch is split. By default four a stage, or one a row if the batch has fewer."""
-
-    partition: Any = "parameters"
-    """`parameters`, `uniform`, or the index of the first layer of each stage but the first."""
-
-
-@dataclass(kw_only=True)
-class StrategyConfig:
-    """The arguments of `DSZeroStrategy`, as Hydra instantiates it."""
-
-    _target_: str = "dszero.DSZeroStrategy"
-
-    stage: int | None = None
-    """What is sharded: nothing (0), optimizer state (1), gradients too (2), weights too (3). By default 2, and 1
-    with a pipeline."""
-
-    pipeline: PipelineConfig = field(default_factory=PipelineConfig)
-
-    activation_checkpointing: Any = False
-    """Recompute activations in the backward: those of the repeated blocks (True), or of the classes named."""
-
-    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
-
-    gather_gradients: Any = AUTO
-    """Whether `p.grad` is made whole: after every backward (True), never (False), or for the hooks that read it."""
-
-    deepspeed: Any = None
-    """Any other engine setting: a dict, or the path of a `ds_config.json`."""
-
-    timeout: float | None = None
-    """Seconds that a rank waits for the others."""
-
-    process_group_backend: str | None = None
-    """By default NCCL on CUDA, and gloo on CPU."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """The strategy's arguments, checked, in plain form."""
 
     stage: int
+    offload: OffloadConfig
     pipeline: PipelineConfig
+    compile: CompileConfig
     activation_checkpointing: bool | tuple[str, ...]
     checkpoint: CheckpointConfig
     gather_gradients: bool | str
@@ -116,7 +63,19 @@ _CLASS_NAMES = Kind(
     "true, false, or the names of classes",
     lambda value: isinstance(value, bool) or (bool(value) and (TEXT.accepts(value) or NAMES.accepts(value))),
 )
-_SECTIONS = {"checkpoint": CheckpointConfig, "pipeline": PipelineConfig}
+_FUNCTIONS = Kind(
+    "a list of functions, or of their dotted names",
+    lambda value: isinstance(value, list) and all(callable(each) or isinstance(each, str) for each in value),
+)
+_BYTES = Kind(
+    "bytes, or a size such as '60GiB'", lambda value: value is None or parse_bytes(value) is not None, parse_bytes
+)
+_SECTIONS = {
+    "checkpoint": CheckpointConfig,
+    "offload": OffloadConfig,
+    "pipeline": PipelineConfig,
+    "compile": CompileConfig,
+}
 _KINDS = {
     "stage": one_of(0, 1, 2, 3, None),
     "gather_gradients": one_of(AUTO, True, False),
@@ -125,6 +84,11 @@ _KINDS = {
     "pipeline.stages": integer(1),
     "pipeline.micro_batches": Kind(integer(1).name, lambda value: value is None or integer(1).accepts(value)),
     "pipeline.partition": _PARTITION,
+    "compile.method": one_of("none", "torch", "deepcompile"),
+    "compile.backend": one_of("inductor", "aot_eager"),
+    "compile.passes": _FUNCTIONS,
+    "offload.optimizer": one_of("none", "adaptive"),
+    "offload.budget": _BYTES,
     "checkpoint.format": one_of("full", "sharded"),
     "checkpoint.async_save": FLAG,
     "checkpoint.exclude_frozen": FLAG,
@@ -132,10 +96,7 @@ _KINDS = {
 _NOT_SETTINGS = {
     "find_unused_parameters": "dszero always allows unused parameters. Remove it.",
     "config": "Pass a DeepSpeed config as deepspeed=...",
-    **dict.fromkeys(
-        ("offload", "parallel", "compile"),
-        "This version of dszero does not have the feature. Remove it.",
-    ),
+    "parallel": "This version of dszero does not have the feature. Remove it.",
 }
 
 
@@ -158,7 +119,9 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
             problems += error.problems
     given = {key: _listed(plain(value, key)) for key, value in given.items()}
     problems += _argument_problems(given, [*_KINDS, *_SECTIONS, "deepspeed", *other_names])
-    valid = {key: value for key, value in given.items() if key in _KINDS and _KINDS[key].accepts(value)}
+    valid = {
+        key: _KINDS[key].convert(value) for key, value in given.items() if key in _KINDS and _KINDS[key].accepts(value)
+    }
     sections: dict[str, Any] = {
         name: kind(**{key.partition(".")[2]: value for key, value in valid.items() if key.startswith(f"{name}.")})
         for name, kind in _SECTIONS.items()
@@ -172,8 +135,10 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         where = document.where("zero_optimization.stage")
         problems.append(f"stage={stage!r} conflicts with {where}, which is {file_stage!r}. Remove one of the two.")
     problems += document_problems(document, stage if stage in (0, 1, 2, 3) else None)
-    if "pipeline.stages" in valid or "pipeline.stages" not in given:
-        problems += _pipeline_problems(sections["pipeline"], stage, document)
+    if all(key in valid or key not in given for key in ("pipeline.stages", "compile.method", "offload.optimizer")):
+        problems += combination_problems(
+            stage, document, sections["pipeline"], sections["compile"], sections["offload"]
+        )
     raise_problems(problems)
 
     timeout, recomputed = given.get("timeout"), given.get("activation_checkpointing", False)
@@ -192,7 +157,7 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
 def _section(name: str, value: Any) -> dict[str, Any]:
     value = plain(value, name)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
+        return dict(vars(value))
     if value is None or isinstance(value, Mapping):
         return dict(value or {})
     keys = ", ".join(each.name for each in dataclasses.fields(_SECTIONS[name]))
@@ -204,21 +169,6 @@ def _listed(value: Any) -> Any:
     if isinstance(value, type):
         return value.__name__
     return [_listed(item) for item in value] if isinstance(value, list | tuple | set) else value
-
-
-def _pipeline_problems(pipeline: PipelineConfig, stage: Any, document: Document) -> Iterator[str]:
-    stages = f"pipeline.stages={pipeline.stages}"
-    if pipeline.stages == 1:
-        for key in ("micro_batches", "partition"):
-            if getattr(pipeline, key) != getattr(PipelineConfig, key):
-                yield f"pipeline.{key} has no effect with {stages}. Set more stages, or remove it."
-        return
-    if stage in (2, 3):
-        yield f"{stages} needs stage 0 or 1, but stage={stage}. Set stage=1, or remove the pipeline."
-    if isinstance(pipeline.partition, list) and len(pipeline.partition) != pipeline.stages - 1:
-        yield f"pipeline.partition={pipeline.partition} does not fit {stages}. List one cut fewer than the stages."
-    if document.get("zero_optimization.overlap_comm") is True:
-        yield f"{document.where('zero_optimization.overlap_comm')}: a pipeline would ignore it. Remove it."
 
 
 def _argument_problems(given: Mapping[str, Any], names: list[str]) -> Iterator[str]:

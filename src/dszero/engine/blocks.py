@@ -12,7 +12,7 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     repeated: set[nn.Module] = set()
     for each in module.modules():
         if isinstance(each, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-            members = [child for child in each.children() if _is_block(child)]
+            members = [child for child in each.children() if can_be_called(child)]
             counts = Counter(map(type, members))
             repeated.update(member for member in members if counts[type(member)] > 1)
     composite = {block for block in repeated if next(block.children(), None) is not None}
@@ -24,5 +24,6 @@ def outermost(module: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list
     return list(dict.fromkeys(each for some in found for each in some))
 
 
-def _is_block(module: nn.Module) -> bool:
+def can_be_called(module: nn.Module) -> bool:
+    """Whether it has weights, and is no mere container."""
     return type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None

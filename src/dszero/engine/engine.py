@@ -3,7 +3,7 @@
 import gc
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dszero.engine import ranks, runtime
-from dszero.engine.gradients import set_gradient
+from dszero.engine.gradients import gradients_aside, set_gradient, take_gradients
 from dszero.engine.keepers import is_gathered
 from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
@@ -125,8 +125,8 @@ class Engine:
                 gradient.local, gradient.aliases = gradient.local.clone(), None
 
     @_explaining_assertions()
-    def backward(self, run: Callable[[], None], *, sync: bool = True, scale: float | None = None) -> None:
-        """Call `run`, a backward of a loss times `scale`, and add the averaged, unscaled result to `p.grad`.
+    def backward(self, run: Callable[[], None], loss: Tensor | None, sync: bool, scale: float | None) -> None:
+        """Call `run`, a backward of `loss` times `scale`, and add the averaged, unscaled result to `p.grad`.
 
         Without `sync`, the reduction waits for a later backward where the layout allows it.
         """
@@ -134,25 +134,11 @@ class Engine:
         held = {} if self.pending else self._take_gradients()
         self._reclaim_gradient_memory(held)
         defer = self.layout.can_defer and not (sync or held or self._fp32_gradients)
-        self.deepspeed.set_gradient_accumulation_boundary(not defer)
-        in_place = self.layout.before_backward(held)
-        if scale is not None:
-            for param in in_place:
-                held[param].mul_(scale)
-        self._arrivals = arrivals = dict[Tensor, int]()
-        # `engine.backward` would call `loss.backward` itself, past the module's own `backward` hook.
-        self.deepspeed._backward_prologue()
-        try:
-            run()
-        finally:
-            self._arrivals = None
-        used = [] if defer else self._agree_on_used_parameters(arrivals)
-        self.deepspeed._backward_epilogue()
+        reduced, in_place = self._run_and_reduce(run, loss, held, scale, defer)
         self.pending = defer
         if defer:
             return
 
-        reduced = self.layout.take_reduced({*used, *in_place})
         for param, shard in self.shards.items():
             gradient, earlier = reduced.get(param), None if param in in_place else held.get(param)
             if gradient is not None and (scale is not None or self._fp32_gradients):
@@ -164,6 +150,30 @@ class Engine:
             if self.layout.reuses_gradient_memory and isinstance(gradient, ShardedTensor):
                 gradient.note_in(self._lent)
             set_gradient(param, gradient)
+
+    def _run_and_reduce(
+        self, run: Callable[[], None], loss: Tensor | None, held: dict[Tensor, Tensor], scale: float | None, defer: bool
+    ) -> tuple[dict[Tensor, Tensor], Collection[Tensor]]:
+        """Returns this rank's share of each reduced gradient, and the parameters for which that includes `held`."""
+        self.deepspeed.set_gradient_accumulation_boundary(not defer)
+        in_place = self.layout.before_backward(held)
+        if scale is not None:
+            for param in in_place:
+                held[param].mul_(scale)
+        # `engine.backward` would call `loss.backward` itself, past the module's own `backward` hook.
+        self.deepspeed._backward_prologue()
+        arrivals = self._record_arrivals(run)
+        used = [] if defer else self._agree_on_used_parameters(arrivals)
+        self.deepspeed._backward_epilogue()
+        return {} if defer else self.layout.take_reduced({*used, *in_place}), in_place
+
+    def _record_arrivals(self, run: Callable[[], None]) -> dict[Tensor, int]:
+        self._arrivals = arrivals = dict[Tensor, int]()
+        try:
+            run()
+        finally:
+            self._arrivals = None
+        return arrivals
 
     def _agree_on_used_parameters(self, arrivals: dict[Tensor, int]) -> list[Tensor]:
         """The parameters that have a gradient on any rank. Refuses a backward that the ranks would reduce unalike."""
@@ -193,11 +203,7 @@ class Engine:
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
         """Empty `p.grad`, and return this rank's share of what was there."""
-        held = {}
-        for param in self.shards:
-            if param.grad is not None:
-                held[param], param.grad = self.share(param, param.grad), None
-        return held
+        return {param: self.share(param, gradient) for param, gradient in take_gradients(self.shards).items()}
 
     def share(self, param: Tensor, gradient: Tensor) -> Tensor:
         split = self.shards[param].split
@@ -221,19 +227,15 @@ class Engine:
             if groups:
                 self._update(optimizer, groups, gradients, kwargs)
 
-        others = {param: param.grad for param in self.shards if param.grad is not None}  # The engine clears them all.
-        for param in others:
-            param.grad = None
         self.layout.follow_edits()
         self.deepspeed.set_gradient_accumulation_boundary(True)
         self._twin.update = update
         try:
-            self.layout.step()
+            with gradients_aside(self.shards):  # The engine clears them all.
+                self.layout.step()
         finally:
             self._twin.update = None
         self.deepspeed._global_grad_norm = None
-        for param, gradient in others.items():
-            set_gradient(param, gradient)
 
     def _update(
         self,

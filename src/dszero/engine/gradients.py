@@ -1,7 +1,8 @@
 """Reduced gradients live in `p.grad`, sharded or whole. These functions put them there and act on them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -24,6 +25,23 @@ def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
     param.data = torch.empty((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
     param.grad = gradient
     param.data = data
+
+
+def take_gradients(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    gradients = {param: param.grad for param in params if param.grad is not None}
+    for param in gradients:
+        param.grad = None
+    return gradients
+
+
+@contextmanager
+def gradients_aside(params: Iterable[Tensor]) -> Iterator[None]:
+    gradients = take_gradients(params)
+    try:
+        yield
+    finally:
+        for param, gradient in gradients.items():
+            set_gradient(param, gradient)
 
 
 def make_gradients_whole(params: Iterable[Tensor]) -> None:

@@ -16,10 +16,16 @@ _METHODS_OF_ZERO3 = {
     "nvme_swapper", "padding_size", "partition", "partition_gradients", "partition_numel", "reduce_gradients_at_owner",
 }  # fmt: skip
 _WHILE_LOADING = "load_state_dict"
+ONLY_FOR_GATHERING = "only for gathering"
+"""Marks a leaf module whose gradients are still reduced one by one, so that it may be called twice."""
 
 
 def is_partitioned(param: Tensor) -> bool:
     return "ds_tensor" in vars(param)
+
+
+def is_reduced_with_its_leaf(param: Tensor) -> bool:
+    return "ds_z3_leaf_module" in vars(param) and vars(param)["ds_z3_leaf_module"]._z3_leaf != ONLY_FOR_GATHERING
 
 
 def shape_of(param: Tensor) -> torch.Size:

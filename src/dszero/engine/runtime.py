@@ -1,5 +1,6 @@
 """Imports DeepSpeed for a device, and starts it without noise or native builds."""
 
+import importlib
 import logging
 import os
 import sys
@@ -13,6 +14,8 @@ from unittest import mock
 import psutil
 import torch
 import torch.distributed as dist
+
+from dszero.engine.partition import is_reduced_with_its_leaf
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -52,6 +55,8 @@ def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
         scope.enter_context(mock.patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False))
         # It would cast frozen weights to the type of those that train.
         scope.enter_context(mock.patch.object(deepspeed.DeepSpeedEngine, "_cast_module_mixed_precision", _nothing))
+        stage3 = importlib.import_module("deepspeed.runtime.zero.stage3")
+        scope.enter_context(mock.patch.object(stage3, "z3_leaf_parameter", is_reduced_with_its_leaf))
         if "log_level" not in config:
             logger = logging.getLogger("DeepSpeed")
             logger.addFilter(_is_error)
@@ -70,6 +75,10 @@ def free_bytes(device: torch.device) -> int:
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
     return CPU_Accelerator().available_memory()
+
+
+def total_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
 
 
 def _nothing(*_: Any) -> None:

@@ -45,6 +45,7 @@ def _update(view: ShardView, optimizer: Optimizer, kwargs: dict[str, Any]) -> di
     """Step the shards. Returns the gradients that were used, which the optimizer's own step must not see."""
     view.require_present()
     view.reduce_pending(scale=None)
+    view.recall_state()
     view.send_local_writes()
     engine = view.engine
     assert engine is not None

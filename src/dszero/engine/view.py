@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dszero.engine import keepers, partition, ranks, staged
+from dszero.engine.adaptive import AdaptiveOffload
 from dszero.engine.engine import Engine
 from dszero.engine.gradients import make_gradients_whole, parameters_of, set_gradient
 from dszero.engine.layouts.base import merge_edits
@@ -36,6 +37,7 @@ class ShardView:
         self.params: set[Tensor] = set()
         self.optimizers: Sequence[Optimizer] = []
         self.engine: Engine | None = None
+        self.adaptive: AdaptiveOffload | None = None
         self.masters: dict[Tensor, Tensor] = {}
         """The fp32 copies of half-precision weights."""
         self.readable: set[Tensor] = set()
@@ -112,6 +114,8 @@ class ShardView:
             keepers.make_whole(self.module)
 
     def _stop_engine(self, healthy: bool) -> None:
+        self.recall_state()
+        self.adaptive = None
         if healthy:
             self.send_local_writes()
         if self.engine is not None:
@@ -119,11 +123,17 @@ class ShardView:
             engine.stop(healthy)
         self.readable, self._unsent, self._frozen = set(), {}, []
 
-    def backward(self, run: Callable[[], None], *, sync: bool = True, scale: float | None = None) -> None:
+    def backward(
+        self, run: Callable[[], None], loss: Tensor | None = None, *, sync: bool = True, scale: float | None = None
+    ) -> None:
         assert self.engine is not None
         self.require_present()
         self.send_local_writes()
-        self.engine.backward(run, sync=sync, scale=scale)
+        if self.adaptive:
+            self.adaptive.before_backward(will_step=sync)
+        self.engine.backward(run, loss, sync, scale)
+        if self.adaptive:
+            self.adaptive.after_backward()
         self.readable = set(self.engine.shards) if sync else set()
         if thawed := {param for param in self._frozen if param.requires_grad and param.grad is not None}:
             raise ShardError(
@@ -135,6 +145,11 @@ class ShardView:
         """Finish a window whose last backward did not reduce."""
         if self.engine is not None and self.engine.pending:
             self.backward(lambda: None, scale=scale)
+
+    def recall_state(self) -> None:
+        """Bring back what adaptive offload has moved out. The next forward moves it out again."""
+        if self.adaptive:
+            self.adaptive.recall()
 
     def require_present(self) -> None:
         if self.parked:

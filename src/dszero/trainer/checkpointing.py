@@ -17,7 +17,7 @@ from dszero.checkpoint.reading import read_checkpoint
 from dszero.checkpoint.sharded_writer import Shards
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS, Checkpoint
-from dszero.config.settings import CheckpointConfig
+from dszero.config.sections import CheckpointConfig
 from dszero.engine import ranks
 from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, some
@@ -44,6 +44,7 @@ class Checkpoints:
     def module_state(self) -> dict[str, Any]:
         self.background.finish()  # Before the gather, so that rank 0 never holds two checkpoints.
         self.view.require_present()
+        self.view.recall_state()
         self.view.send_local_writes()
         state = self.view.module.state_dict()
         left_out = frozen.unchanged_and_frozen(self.view, self._as_built) if self._as_built else {}

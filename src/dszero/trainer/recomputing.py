@@ -53,6 +53,8 @@ class _Recomputed:
         # A second pass would add to a Hugging Face cache again, which is of no use to a loss anyway.
         args = tuple(None if _is_cache(value) else value for value in args)
         kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
+        if torch.compiler.is_compiling():
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
         contexts = lambda: (ExitStack(), _StatisticsKept(self._block))  # noqa: E731
         return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
 

@@ -12,13 +12,16 @@ from lightning.fabric.utilities.device_dtype_mixin import _update_properties
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from torch import nn
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.resolve import BATCH_KEYS, Facts, batch_entries, conflicts, resolve
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
 from dszero.engine import keepers, partition, ranks, runtime, staged
+from dszero.engine.compile import leaves
+from dszero.engine.compile.units import compiled_by_user
 from dszero.engine.engine import Engine
 from dszero.engine.layouts import layout_for
 from dszero.engine.mesh import Mesh
@@ -67,10 +70,6 @@ class Run:
 
         problems = list(checks.trainer_problems(trainer, self.settings))
         problems += checks.layout_problems(module, self.settings)
-        try:
-            recomputed = blocks_to_recompute(module, self.settings.activation_checkpointing)
-        except ConfigError as error:
-            problems += error.problems
         if self.training:
             self.stepper = Stepper(trainer, self.settings, self.view)
             self._batch_size = self._early_batch_size()
@@ -78,12 +77,23 @@ class Run:
             problems += checks.callback_problems(trainer, self.settings)
             problems += self._training_problems()
         self._raise([*conflicts(self.settings, self._facts()), *problems])
+        self._wrap_modules()
         if self.stepper:
             scope = self._while_running
-            scope.enter_context(recomputing(recomputed))
             scope.enter_context(
                 mock.patch.object(trainer.precision_plugin, "clip_gradients", self.stepper.clip_gradients)
             )
+
+    def _wrap_modules(self) -> None:
+        """For the length of the run, change how submodules are called. What is wrapped later lies further out."""
+        if self._partitions_weights:
+            self._while_running.enter_context(leaves.users_graphs_as_leaves(self.module))
+        blocks = blocks_to_recompute(self.module, self.settings.activation_checkpointing)
+        self._while_running.enter_context(recomputing(blocks if self.training else []))
+
+    def _leaves(self) -> list[nn.Module]:
+        """The modules that ZeRO-3 is to gather as one."""
+        return compiled_by_user(self.module)
 
     def _facts(self) -> Facts:
         return read_facts(self.trainer, self._batch_size, self.mesh.replicas)
@@ -147,6 +157,8 @@ class Run:
                 view.start(lambda: self._new_engine(config, params, fp32_gradients and facts.dtype != "fp32"))
 
     def _new_engine(self, config: dict[str, Any], params: list[nn.Parameter], fp32_gradients: bool) -> Engine:
+        for leaf in self._leaves() if self._partitions_weights else ():
+            leaves.mark_as_leaf(leaf)
         return Engine(self.module, params, config, self.device, fp32_gradients)
 
     def announce(self) -> None:
@@ -195,6 +207,13 @@ class Run:
             view.engine.layout.after_evaluation_step()
         return output
 
+    def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        assert self.stepper is not None
+        return self.stepper.backward(loss, optimizer, *args, **kwargs)
+
+    def compile_report(self) -> dict[str, Any]:
+        return {}
+
     def before_step(self) -> None:
         self.view.send_local_writes()
         if self._buffers_are_due:
@@ -228,8 +247,10 @@ class Run:
     def stop(self, healthy: bool) -> None:
         """`healthy` is false where the other ranks cannot be waited for."""
         self.end_evaluation()
-        self._while_running.close()
-        healthy = healthy or ranks.world_size() == 1
+        with self._while_running:
+            self._stop_engine(healthy or ranks.world_size() == 1)
+
+    def _stop_engine(self, healthy: bool) -> None:
         if healthy:
             self.share_buffers()
         partitioned = any(map(keepers.keeper_of, self.module.parameters()))

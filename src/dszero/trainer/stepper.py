@@ -51,7 +51,7 @@ class Stepper:
         scaled = loss.float() * self.loss_scale.value if isinstance(self.loss_scale, DeepSpeedLossScale) else loss
 
         def reduced(run: Callable[[], None]) -> None:
-            self.view.backward(run, sync=self.sync, scale=scale)
+            self.view.backward(run, scaled, sync=self.sync, scale=scale)
             self._keep_gradients_whole()
 
         if self.finished_backward is not None:

@@ -25,7 +25,8 @@ from typing_extensions import override
 from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS
-from dszero.config.settings import CheckpointConfig, PipelineConfig, parse_settings
+from dszero.config.sections import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
+from dszero.config.settings import parse_settings
 from dszero.engine import ranks
 from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale
@@ -36,6 +37,7 @@ from dszero.errors import CheckpointError, ConfigError, NonFiniteError, Pipeline
 from dszero.trainer import file_sections
 from dszero.trainer.building import building_in_stages
 from dszero.trainer.checkpointing import Checkpoints
+from dszero.trainer.compiled_run import CompiledRun
 from dszero.trainer.facts import HALF_DTYPES
 from dszero.trainer.pipeline.checks import mesh_problems
 from dszero.trainer.pipeline.run import PipelineRun
@@ -58,7 +60,9 @@ class DSZeroStrategy(DDPStrategy):
         self,
         *,
         stage: int | None = None,
+        offload: OffloadConfig | Mapping[str, Any] | None = None,
         pipeline: PipelineConfig | Mapping[str, Any] | None = None,
+        compile: CompileConfig | Mapping[str, Any] | None = None,
         activation_checkpointing: bool | str | Sequence[str | type] = False,
         checkpoint: CheckpointConfig | Mapping[str, Any] | None = None,
         gather_gradients: bool | str = "auto",
@@ -74,7 +78,9 @@ class DSZeroStrategy(DDPStrategy):
     ) -> None:
         ours = {
             "stage": stage,
+            "offload": offload,
             "pipeline": pipeline,
+            "compile": compile,
             "activation_checkpointing": activation_checkpointing,
             "checkpoint": checkpoint,
             "gather_gradients": gather_gradients,
@@ -93,6 +99,7 @@ class DSZeroStrategy(DDPStrategy):
         self._run: Run | None = None
         self._stepper: Stepper | None = None
         self._config: dict[str, Any] | None = None
+        self._compile_report: dict[str, Any] = {}
         self._healthy = True
         super().__init__(timeout=self.settings.timeout or dist.constants.default_pg_timeout, **lightnings)
 
@@ -121,6 +128,11 @@ class DSZeroStrategy(DDPStrategy):
     def stage_times(self) -> list[dict[str, float]]:
         """For each stage of this rank's pipeline, the seconds of "compute" and of "wait" in the last training batch."""
         return self._run.stage_times if self._run else []
+
+    @property
+    def compile_report(self) -> dict[str, Any]:
+        """What the compiler has done on this rank, in the present or the latest run. See `docs/compiling.md`."""
+        return self._run.compile_report() if self._run else self._compile_report
 
     def wait_for_checkpoint(self) -> None:
         """Return when a background save is whole, or raise its failure. Every rank must call this."""
@@ -204,7 +216,13 @@ class DSZeroStrategy(DDPStrategy):
         self._note_built_weights()
         if trainer.state.fn == TrainerFn.FITTING and self._layer_sync:
             self._layer_sync.apply(self.model)
-        kind = PipelineRun if self.settings.is_pipelined else Run
+        kind = (
+            PipelineRun
+            if self.settings.is_pipelined
+            else Run
+            if self.settings.compile.method == "none"
+            else CompiledRun
+        )
         self._run = kind(trainer, self.settings, self.shard_view, self._mesh)
         self._run.set_up()
         self.setup_precision_plugin()
@@ -250,7 +268,7 @@ class DSZeroStrategy(DDPStrategy):
             rank_zero_warn(str(error))  # The exception that ends the run matters more.
         finally:
             if run is not None:
-                self._config = run.config or self._config
+                self._config, self._compile_report = run.config or self._config, run.compile_report()
                 run.stop(self._healthy)
             if self.lightning_module is not None:
                 file_sections.take_back_optimizer(self.lightning_module)
@@ -303,8 +321,7 @@ class DSZeroStrategy(DDPStrategy):
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        assert self._stepper is not None
-        return self._stepper.backward(closure_loss, optimizer, *args, **kwargs)
+        return self._running.backward(closure_loss, optimizer, *args, **kwargs)
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:

@@ -34,7 +34,7 @@ class Gathering:
 
         def mended(action: Callable[[nn.Module], None], if_paused: Callable[[nn.Module], Any]) -> Callable[..., None]:
             def run(module: nn.Module) -> None:
-                if any(module in modules for modules in self._paused):
+                if self.is_paused(module):
                     if_paused(module)
                     return
                 # Weights that were gathered under inference mode and kept could not train afterwards.
@@ -123,6 +123,9 @@ class Gathering:
     def _unpin(self) -> None:
         while self._pinned:
             partition.release(self._pinned.popitem()[0], _PINNED)
+
+    def is_paused(self, module: nn.Module) -> bool:
+        return any(module in modules for modules in self._paused)
 
     @contextmanager
     def paused(self, module: nn.Module) -> Iterator[None]:

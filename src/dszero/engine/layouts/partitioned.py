@@ -88,7 +88,7 @@ class Partitioned(Layout):
 
     @override
     def reduces_in_any_order(self, param: Tensor) -> bool:
-        return "ds_z3_leaf_module" in vars(param)
+        return partition.is_reduced_with_its_leaf(param)
 
     @override
     def include(self, param: Tensor) -> None:

@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from dszero.engine import staged
 from dszero.engine.engine import Engine
-from dszero.engine.gradients import set_gradient
+from dszero.engine.gradients import gradients_aside, take_gradients
 from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout, Staged
 from dszero.engine.pipeline.plan import Plan
 from dszero.engine.pipeline.stage import Stage
@@ -72,19 +72,12 @@ class StagedEngine(Engine):
     def _gradients_aside(self) -> Iterator[None]:
         """Lightning calls `zero_grad` after the step, by when a pipeline has done its backward passes."""
         self.require_no_strays()
-        earlier, self._computed, self._arrivals = self._take_all(), {}, {}
-        try:
-            yield
-        finally:
-            self._computed, self._arrivals = self._take_all(), None
-            for param, gradient in earlier.items():
-                set_gradient(param, gradient)
-
-    def _take_all(self) -> dict[Tensor, Tensor]:
-        gradients = {param: param.grad for param in self.shards if param.grad is not None}
-        for param in gradients:
-            param.grad = None
-        return gradients
+        self._computed, self._arrivals = {}, {}
+        with gradients_aside(self.shards):
+            try:
+                yield
+            finally:
+                self._computed, self._arrivals = take_gradients(self.shards), None
 
     def add_computed_gradients(self, factor: float) -> None:
         """Stands for the backward of the latest batch's loss."""

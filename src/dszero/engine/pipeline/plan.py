@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dszero.config.cuts import stage_bounds
-from dszero.config.settings import PipelineConfig
+from dszero.config.sections import PipelineConfig
 from dszero.engine import keepers, ranks, staged
 from dszero.engine.mesh import Mesh
 from dszero.engine.partition import shape_of

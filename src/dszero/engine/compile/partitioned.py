@@ -1,0 +1,190 @@
+"""DeepCompile at stage 3: graphs gather and release weights themselves, and eager code gathers what it touches."""
+
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from typing_extensions import override
+
+from dszero.engine import absent, partition, ranks
+from dszero.engine.compile import passes
+from dszero.engine.compile.engine import CompiledEngine
+from dszero.engine.compile.passes import Pass
+from dszero.engine.compile.reducer import EXECUTOR, has_users_hooks
+from dszero.engine.compile.units import Unit
+from dszero.engine.layouts import Partitioned
+from dszero.errors import ConfigError, ShardError, some
+
+_PLAIN, _TUNED, _PLAIN_AGAIN = range(3)
+_STEPS_BEFORE_TUNING = 5
+_WAY_OUT = "Use compile.method='torch', or stage 2."
+
+
+class PartitionedCompiledEngine(CompiledEngine):
+    """The engine's passes that prefetch and keep weights profile on all ranks together. So they take over after a
+    warm-up in which all ranks had batches of one shape, and give way again when that ends."""
+
+    TUNING_DEVICES: ClassVar[tuple[str, ...]] = ("cuda",)
+    layout: Partitioned
+
+    @override
+    def compile(self, units: Sequence[Unit], backend: str, own_passes: Sequence[Pass]) -> None:
+        from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+        from torch._dynamo.eval_frame import set_code_exec_strategy
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+        # Called from eager code, it would be compiled by itself, and would then take that code for a graph.
+        eager = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        set_code_exec_strategy(ZeROOrderedDict.__getitem__.__code__, eager)
+        self._params = list(self.root.parameters())
+        self._phase, self._steps = _PLAIN, 0
+        self.may_tune &= self.device.type in self.TUNING_DEVICES
+        self.layout.gathering.remove()
+        for hook in self.layout.zero._leaf_module_hooks:
+            hook.remove()
+        self._accumulators = [_accumulator(param) for param in self.shards if param.requires_grad]
+        super().compile(units, backend, own_passes)
+        self.layout.zero.persistent_parameters.clear()
+        self.layout.gathering.settle()
+
+    @override
+    def _phases(self) -> list[list[Pass]]:
+        from deepspeed.compile.passes import prefetch, selective_gather, zero3_compile
+
+        reduce = passes.Reduce(returns=False)  # A whole gradient must not outlive its reduction.
+        tuned = [zero3_compile.add_z3_gather_release, prefetch.schedule_prefetch, selective_gather.selective_gather]
+        plain: list[Pass] = [passes.gather_and_release, reduce]
+        return [plain, [passes.separate_gradients, *tuned, passes.remove_upstreams_reductions, reduce], plain]
+
+    @override
+    def _id_of(self, param: Tensor) -> int:
+        return vars(param)["ds_id"]
+
+    @override
+    def _compile_unit(self, unit: Unit, backend: Any) -> None:
+        unit.compile(backend, self._scope_of)
+
+    @override
+    def _register_executor(self) -> None:
+        self.runtime.register_graph_z3(EXECUTOR, list(map(self._id_of, self._params)))
+
+    @contextmanager
+    @override
+    def stepping(self, batch: Any, training: bool) -> Iterator[None]:
+        self._choose_phase(batch, training)
+        # The engine's hook that sets this mark is off. With it, a use of a weight gathers it.
+        with mock.patch.object(self.root._parameters, "_in_forward", True):
+            yield
+
+    def _choose_phase(self, batch: Any, training: bool) -> None:
+        if self._phase != _PLAIN:  # Weights that are kept whole may have been edited since.
+            self.runtime.start_backward(True)
+            torch.ops.dc.end_backward(torch.empty(0), EXECUTOR, False)
+        if not self.may_tune:
+            return
+        shapes = zlib.crc32(repr([leaf.shape for leaf in _tensors_in(batch)]).encode())
+        highest, lowest = ranks.maximum([shapes, -shapes])
+        self._steps += training
+        self.may_tune = highest == -lowest
+        if (self._phase, self.may_tune) == (_TUNED, False) or (self.may_tune and self._is_warm()):
+            self._phase += 1
+            self._is_profiled = self._phase == _TUNED
+            self._launch(self._phase)
+
+    def _is_warm(self) -> bool:
+        return self._phase == _PLAIN and self._steps > _STEPS_BEFORE_TUNING
+
+    def _scope_of(self, module: nn.Module) -> AbstractContextManager[None] | None:
+        return None if self.layout.gathering.is_paused(module) else self._calling(module)
+
+    @contextmanager
+    def _calling(self, module: nn.Module) -> Iterator[None]:
+        """Between the graphs of a unit, a module's own lookup of a weight gathers it, and tells this object."""
+        from deepspeed.compile import z3_eager_fallback
+
+        lookups = [each._parameters for each in module.modules() if hasattr(each._parameters, "_in_forward")]
+        with _unguarded(list(module.parameters())), mock.patch.object(z3_eager_fallback, "_ACTIVE_FALLBACK", self):
+            try:
+                _mark(lookups, True)
+                yield
+            finally:
+                _mark(lookups, False)
+
+    def record_gathered_param(self, param: Tensor) -> None:
+        self.layout.gathering.pin(param)
+
+    def record_param_access(self, param: Tensor) -> None:
+        pass
+
+    record_guard_suppressed_param = record_param_access
+
+    @override
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        """The runtime overwrites the buffers in which they lie."""
+        return {param: gradient.clone() for param, gradient in super()._take_gradients().items()}
+
+    @override
+    def _run_and_reduce(
+        self, run: Callable[[], None], loss: Tensor | None, held: dict[Tensor, Tensor], scale: float | None, defer: bool
+    ) -> tuple[dict[Tensor, Tensor], Collection[Tensor]]:
+        if hooked := self._names(has_users_hooks):
+            raise ConfigError(
+                f"{some(hooked)}: a hook on a gradient would not run, since at stage 3 DeepCompile reduces it inside "
+                f"the graph. {_WAY_OUT}"
+            )
+        self._accumulators = [_accumulator(param) for param in self.shards if param.requires_grad]
+        self.runtime.start_backward(True)
+        try:
+            with _unguarded(self._params):
+                used = self.reducer.run(run, loss)
+        except RuntimeError as error:
+            if "returned an invalid gradient" not in str(error):
+                raise
+            names = self._names(lambda param, text=str(error): f"with {list(partition.shape_of(param))}" in text)
+            raise ShardError(
+                f"Eager code between the graphs of a compiled module used {some(names)} past its module, as through "
+                f"parameters() or a list, where it is partitioned. Reach it as an attribute of its module. {_WAY_OUT}"
+            ) from error
+        return self.layout.take_reduced(used), ()
+
+    def _names(self, is_wanted: Callable[[Tensor], bool]) -> list[str]:
+        return [name for name, p in self.root.module.named_parameters() if p in self.shards and is_wanted(p)]
+
+
+@contextmanager
+def _unguarded(params: Sequence[Tensor]) -> Iterator[None]:
+    """Graphs take the empty tensors as they are."""
+    guarded = list(filter(absent.is_guarded, params))
+    try:
+        for param in guarded:
+            absent.unguard(param)
+        yield
+    finally:
+        for param in guarded:
+            absent.guard(param, partition.slices)
+
+
+def _mark(lookups: Sequence[Any], in_forward: bool) -> None:
+    for lookup in lookups:
+        lookup._in_forward = in_forward
+
+
+def _accumulator(param: Tensor) -> Any:
+    """Autograd's node for the parameter, which remembers the shape that it had when the node was made."""
+    data = param.data
+    param.data = data.new_empty(()).expand(partition.shape_of(param))
+    try:
+        with torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
+            return torch.autograd.graph.get_gradient_edge(param).node
+    finally:
+        param.data = data
+
+
+def _tensors_in(batch: Any) -> list[Tensor]:
+    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -1,0 +1,32 @@
+"""What the compiler has done in a run."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Compilations:
+    """Dynamo counts for the whole process, so this adds up the changes around our own calls."""
+
+    def __init__(self) -> None:
+        self.graphs, self.seconds = 0, 0.0
+        self.breaks: Counter[str] = Counter()
+        """By cause."""
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        from torch._dynamo.utils import calculate_time_spent, counters
+
+        graphs, breaks = counters["stats"]["unique_graphs"], counters["graph_break"].copy()
+        seconds = calculate_time_spent()["total_wall_time"]
+        yield
+        self.graphs += max(counters["stats"]["unique_graphs"] - graphs, 0)
+        self.seconds += max(calculate_time_spent()["total_wall_time"] - seconds, 0)
+        for cause, count in (counters["graph_break"] - breaks).items():
+            self.breaks[_short(cause)] += count
+
+
+def _short(cause: str) -> str:
+    headline, *rest = [line.strip() for line in cause.strip().splitlines()]
+    detail = next((line.partition(": ")[2] for line in rest if line.startswith("Explanation: ")), "")
+    return f"{headline}: {detail}"[:200] if detail else headline
