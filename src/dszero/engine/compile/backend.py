@@ -37,7 +37,7 @@ def deepcompile(
         with no_python_dispatcher():  # gloo deadlocks under it.
             run_passes(*args, **kwargs)
 
-    mends = {
+    mends: dict[str, Any] = {
         "run_opt_passes": run_passes_safely,
         "log_rank0": lambda *_, **__: None,
         # To see a backward's true inputs, upstream would compile every backward anew while any graph has had none.

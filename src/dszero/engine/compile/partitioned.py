@@ -145,7 +145,8 @@ class PartitionedCompiledEngine(CompiledEngine):
         except RuntimeError as error:
             if "returned an invalid gradient" not in str(error):
                 raise
-            names = self._names(lambda param, text=str(error): f"with {list(partition.shape_of(param))}" in text)
+            expected = str(error).rpartition("compatible with ")[2]
+            names = self._names(lambda param: expected.startswith(str(list(partition.shape_of(param)))))
             raise ShardError(
                 f"Eager code between the graphs of a compiled module used {some(names)} past its module, as through "
                 f"parameters() or a list, where it is partitioned. Reach it as an attribute of its module. {_WAY_OUT}"

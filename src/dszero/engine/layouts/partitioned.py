@@ -36,6 +36,7 @@ class Partitioned(Layout):
         for param in root.parameters():
             param.ds_tensor.data = param.ds_tensor.data.to(device, param.dtype)  # type: ignore[attr-defined]
             param.data = param.data.to(device)
+            vars(param)["ds_persist"] = False  # That was decided by the threshold of the engine before.
         partition.protect(root)
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
