@@ -2,6 +2,8 @@ _target_: dszero.DSZeroStrategy
 stage: null # 2, or 1 with a pipeline, unless the DeepSpeed config names another.
 offload:
   optimizer: none
+  parameters: none
+  nvme_path: null
   budget: null
 pipeline:
   stages: 1

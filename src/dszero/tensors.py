@@ -120,7 +120,7 @@ def shard(value: Tensor, like: Tensor) -> Tensor:
     """`value`, whole or sharded in any way, as an fp32 tensor that is sharded as the parameter `like` is now."""
     view = view_of(like)
     split = view.split_of(like) if view else None
-    device = view.engine.device if view and view.engine else like.device
+    device = view.weight(like).device if view else like.device
     if isinstance(value, ShardedTensor) and (value.split, value.device, value.dtype) == (split, device, torch.float32):
         return value
     if split is None and type(value) is Tensor:

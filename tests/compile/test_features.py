@@ -168,7 +168,7 @@ def test_stage_3_keeps_no_weight_whole_from_the_forward_to_the_backward(settings
 
     model, storages = Watching(), []
     note = lambda block, _: storages.append(weakref.ref(block.up._parameters.get("weight").untyped_storage()))  # noqa: E731
-    if settings is TORCH:
+    if settings == TORCH:
         limits = dict.fromkeys(
             ("stage3_param_persistence_threshold", "stage3_max_reuse_distance", "stage3_prefetch_bucket_size"), 0
         )

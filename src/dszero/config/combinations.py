@@ -25,7 +25,9 @@ def combination_problems(
 ) -> Iterator[str]:
     yield from _pipeline_problems(pipeline, stage, document)
     yield from _compile_problems(compile, stage, document)
-    yield from _offload_problems(offload, compile)
+    yield from _offload_problems(offload, stage, document, compile)
+    if pipeline.stages > 1 and {offload.optimizer, offload.parameters} & {"cpu", "nvme"}:
+        yield f"pipeline.stages={pipeline.stages} does not work with offload. Remove one of the two."
     if pipeline.stages > 1 and compile.method != "none":
         yield (
             f"compile.method={compile.method!r} does not work with pipeline.stages={pipeline.stages}, which watches "
@@ -66,8 +68,22 @@ def _compile_problems(compile: CompileConfig, stage: Any, document: Document) ->
             yield f"{document.where(path)}: {method} communicates in its own way, and would ignore it. Remove it."
 
 
-def _offload_problems(offload: OffloadConfig, compile: CompileConfig) -> Iterator[str]:
+def _offload_problems(offload: OffloadConfig, stage: Any, document: Document, compile: CompileConfig) -> Iterator[str]:
     optimizer = f"offload.optimizer={offload.optimizer!r}"
+    for name, place in (("optimizer", offload.optimizer), ("parameters", offload.parameters)):
+        setting, least = f"offload.{name}={place!r}", 1 if (name, place) == ("optimizer", "cpu") else 3
+        if place not in ("cpu", "nvme"):
+            continue
+        if stage in range(least):
+            yield f"{setting} needs stage {'1, 2 or ' * (least == 1)}3, but stage={stage}. Set stage={max(least, 2)}."
+        if place == "nvme" and not offload.nvme_path:
+            yield f"{setting} needs a folder. Set offload.nvme_path."
+        if compile.method == "deepcompile":
+            yield f"{setting} does not work with DeepCompile. Use 'adaptive' offload, or compile.method='torch'."
+    if "nvme" not in (offload.optimizer, offload.parameters):
+        yield from _idle(offload, "offload", ("nvme_path",), "nothing offloaded to 'nvme'", "Offload there")
+        if document.get("aio"):
+            yield f"{document.where('aio')}: nothing is offloaded to 'nvme'. Remove it."
     if offload.optimizer != "adaptive":
         yield from _idle(offload, "offload", ("budget",), optimizer, "Use 'adaptive'")
     elif compile.method != "deepcompile":

@@ -80,7 +80,7 @@ class Refused:
 
 _FLAT, _SHARDED, _ZERO3 = (1, 2), (1, 2, 3), (3,)
 _UNSUPPORTED = Refused("dszero does not support this feature of DeepSpeed")
-_OFFLOAD = Refused("this version of dszero does not offload")
+_OLD_OFFLOAD = Refused("use the sections offload_optimizer and offload_param, or the strategy's `offload` setting")
 _PARALLEL = Refused("this version of dszero has no tensor, expert or sequence parallelism", (False, 1))
 _MASTERS = Refused("dszero keeps master weights and optimizer state in fp32")
 _MONITOR = Refused("metrics go through Lightning: use Trainer(logger=...)")
@@ -102,6 +102,12 @@ ZERO3_ALIASES = {
     )
 }
 
+_SWAPPING = "dszero swaps a sub-group at a time, and sizes the buffers itself: see sub_group_size"
+_OFFLOAD = {
+    "device": Key(one_of("none", "cpu", "nvme")),
+    "nvme_path": Key(Kind("the path of a folder", lambda value: value is None or isinstance(value, str))),
+    "pin_memory": Key(FLAG),
+}
 _ZERO: dict[str, Any] = {
     "stage": Key(whole(0, 3), auto=True),
     "contiguous_gradients": Key(FLAG, _SHARDED, True),
@@ -133,11 +139,21 @@ _ZERO: dict[str, Any] = {
     "override_module_apply": Refused(_UNSUPPORTED.reason, (True,)),
     "load_from_fp32_weights": Refused(_CHECKPOINT.reason, (True,)),
     "zero_hpz_partition_size": Refused(_UNSUPPORTED.reason, (1,)),
-    **dict.fromkeys(
-        ("offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_param", "cpu_offload_use_pin_memory"),
-        _OFFLOAD,
-    ),
-    **dict.fromkeys(("zenflow", "reflow", "retain_gpu_grad_partition_until_step"), _OFFLOAD),
+    "offload_optimizer": {
+        **_OFFLOAD,
+        **dict.fromkeys(("pipeline_read", "pipeline_write", "fast_init"), Refused(_SWAPPING, (False, True))),
+        "buffer_count": Refused(_SWAPPING, (4,)),
+        "ratio": Refused("to offload a part, use offload.optimizer='adaptive'", (1,)),
+        **dict.fromkeys(("super_offload", "cpuadam_cores_perc"), _UNSUPPORTED),
+    },
+    "offload_param": {
+        **_OFFLOAD,
+        "buffer_count": Refused(_SWAPPING, (5,)),
+        "buffer_size": Refused(_SWAPPING, (1e8,)),
+        "max_in_cpu": Refused(_SWAPPING, (0,)),
+    },
+    **dict.fromkeys(("cpu_offload", "cpu_offload_param", "cpu_offload_use_pin_memory"), _OLD_OFFLOAD),
+    **dict.fromkeys(("zenflow", "reflow", "retain_gpu_grad_partition_until_step"), _UNSUPPORTED),
     **dict.fromkeys(
         ("elastic_checkpoint", "pipeline_loading_checkpoint", "stage3_gather_fp16_weights_on_model_save"), _CHECKPOINT
     ),
@@ -192,7 +208,7 @@ KEYS: dict[str, Any] = {
         "prof_ops": Key(NAMES),
     },
     "zero_allow_untested_optimizer": Refused("dszero tests the optimizer itself", (True,)),
-    "zero_force_ds_cpu_optimizer": _OFFLOAD,
+    "zero_force_ds_cpu_optimizer": Refused("dszero uses DeepSpeedCPUAdam where it helps", (False, True)),
     "managed_gradient_accumulation": Refused("the Trainer owns accumulation", (True,)),
     "gradient_allreduce_op": Refused("gradients are averaged, as under DDP", ("mean",)),
     "dataloader_drop_last": Refused("the data loader owns its batches: use DataLoader(drop_last=...)"),
@@ -200,7 +216,12 @@ KEYS: dict[str, Any] = {
     "amp": Refused("the Trainer owns autocast: use Trainer(precision='16-mixed')"),
     "activation_checkpointing": Refused("it acts only on DeepSpeed's own checkpoint(): use the strategy's setting"),
     "flops_profiler": Refused("use Trainer(profiler=...) or Lightning's ThroughputMonitor"),
-    "aio": _OFFLOAD,
+    "aio": {
+        **dict.fromkeys(("block_size", "queue_depth", "intra_op_parallelism"), Key(whole(1))),
+        **dict.fromkeys(("single_submit", "overlap_events"), Key(FLAG)),
+        "thread_count": Refused("DeepSpeed now calls it intra_op_parallelism", (1,)),
+        "use_gds": _UNSUPPORTED,
+    },
     **dict.fromkeys(("tensorboard", "wandb", "comet", "csv_monitor"), _MONITOR),
     **dict.fromkeys(("checkpoint", "datastates", "nebula"), _CHECKPOINT),
     "pipeline": Refused("the strategy's `pipeline` setting describes the pipeline", (False, 1)),

@@ -23,6 +23,19 @@ class StateBytes:
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer
 
+    def by_place(self, optimizer: str, parameters: str) -> dict[str, "StateBytes"]:
+        """On the "device", the "host" and the "disk", under these offload settings."""
+        place = {"cpu": "host", "nvme": "disk"}
+        homes = {
+            "weights": place.get(parameters, "device"),
+            "gradients": "host" if optimizer in place else "device",
+            "optimizer": place.get(optimizer, "device"),
+        }
+        return {
+            each: StateBytes(**{kind: getattr(self, kind) * (home == each) for kind, home in homes.items()})
+            for each in ("device", "host", "disk")
+        }
+
     def on_a_rank(self, stage: int, ranks: int) -> "StateBytes":
         """Each stage shards one more kind."""
         return StateBytes(

@@ -104,6 +104,7 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
                 node = node.setdefault(section, {})
             node[ZERO3_ALIASES.get(key, key)] = rule.kind.convert(value)
 
+    _set_offload(config, settings, facts)
     config.update(batch_entries(facts))
     config["zero_optimization"]["stage"] = stage
     # DeepSpeed clips at 1.0 when this key is absent. We clip on the shards instead.
@@ -118,6 +119,19 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
         # Stage 0's half-precision optimizers take a dummy step and misapply the loss scale, so it runs without them.
         config.setdefault(section, {})["enabled"] = facts.dtype == section and stage > 0
     return config
+
+
+def _set_offload(config: dict[str, Any], settings: Settings, facts: Facts) -> None:
+    """To DeepSpeed, what lies on disk is on the host: dszero backs those tensors with files."""
+    zero, offload = config["zero_optimization"], settings.offload
+    places = {"offload_optimizer": offload.optimizer if facts.training else "none", "offload_param": offload.parameters}
+    for section, place in places.items():
+        pinned = zero.pop(section, {}).get("pin_memory", True)
+        if place in ("cpu", "nvme"):
+            zero[section] = {"device": "cpu", "pin_memory": pinned}
+    if "offload_optimizer" in zero:
+        config["zero_force_ds_cpu_optimizer"] = False
+        zero.pop("compute_grad_norm", None)
 
 
 def _zero_defaults(stage: int, parameters: int) -> dict[str, Any]:

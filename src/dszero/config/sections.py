@@ -51,7 +51,14 @@ class OffloadConfig:
     """What leaves the device."""
 
     optimizer: str = "none"
-    """`adaptive`: as much of its state as `budget` has no room for, from the forward until the backward."""
+    """`cpu`: it steps on the host, which has its state and the gradients. `nvme`: that, with the state on disk.
+    `adaptive`: as much of its state as `budget` has no room for leaves, from the forward until the backward."""
+
+    parameters: str = "none"
+    """`cpu` or `nvme`: where a rank's slices of the weights lie, at stage 3."""
+
+    nvme_path: str | None = None
+    """A folder on a fast disk of each node."""
 
     budget: Any = None
     """The memory that a rank may use: bytes, or text such as "60GiB". By default 80% of the device."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -36,6 +37,11 @@ class Settings:
     @property
     def is_pipelined(self) -> bool:
         return self.pipeline.stages > 1
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether any state lies off the device for good."""
+        return self.offload.optimizer in ("cpu", "nvme") or self.offload.parameters != "none"
 
     @property
     def sharding(self) -> str:
@@ -87,7 +93,13 @@ _KINDS = {
     "compile.method": one_of("none", "torch", "deepcompile"),
     "compile.backend": one_of("inductor", "aot_eager"),
     "compile.passes": _FUNCTIONS,
-    "offload.optimizer": one_of("none", "adaptive"),
+    "offload.optimizer": one_of("none", "cpu", "nvme", "adaptive"),
+    "offload.parameters": one_of("none", "cpu", "nvme"),
+    "offload.nvme_path": Kind(
+        "the path of a folder",
+        lambda value: isinstance(value, str | os.PathLike | None),
+        lambda path: path and os.fspath(path),
+    ),
     "offload.budget": _BYTES,
     "checkpoint.format": one_of("full", "sharded"),
     "checkpoint.async_save": FLAG,
@@ -127,6 +139,8 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         for name, kind in _SECTIONS.items()
     }
 
+    problems += _take_offload_sections(sections["offload"], document)
+
     stage, file_stage = given.get("stage"), document.get("zero_optimization.stage", AUTO)
     if stage is None:
         default = DEFAULT_STAGE if sections["pipeline"].stages == 1 else DEFAULT_PIPELINE_STAGE
@@ -135,7 +149,10 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         where = document.where("zero_optimization.stage")
         problems.append(f"stage={stage!r} conflicts with {where}, which is {file_stage!r}. Remove one of the two.")
     problems += document_problems(document, stage if stage in (0, 1, 2, 3) else None)
-    if all(key in valid or key not in given for key in ("pipeline.stages", "compile.method", "offload.optimizer")):
+    if all(
+        key in valid or key not in given
+        for key in ("pipeline.stages", "compile.method", "offload.optimizer", "offload.parameters")
+    ):
         problems += combination_problems(
             stage, document, sections["pipeline"], sections["compile"], sections["offload"]
         )
@@ -162,6 +179,23 @@ def _section(name: str, value: Any) -> dict[str, Any]:
         return dict(value or {})
     keys = ", ".join(each.name for each in dataclasses.fields(_SECTIONS[name]))
     raise ConfigError(f"{name}: expected a section, got {value!r}. Pass a dict with any of {keys}.")
+
+
+def _take_offload_sections(offload: OffloadConfig, document: Document) -> Iterator[str]:
+    """A DeepSpeed config may say the same in its own words."""
+    for section, name in (("offload_optimizer", "optimizer"), ("offload_param", "parameters")):
+        path = f"zero_optimization.{section}"
+        device = document.get(f"{path}.device", "none")
+        values = {"device": device, "nvme_path": document.get(f"{path}.nvme_path") if device == "nvme" else None}
+        for key, setting in (("device", name), ("nvme_path", "nvme_path")):
+            value, own = values[key], getattr(offload, setting)
+            if not isinstance(value, str) or value in ("none", own):
+                continue
+            if own in ("none", None):
+                setattr(offload, setting, value)
+            else:
+                where = document.where(f"{path}.{key}")
+                yield f"offload.{setting}={own!r} conflicts with {where}, which is {value!r}. Remove one of the two."
 
 
 def _listed(value: Any) -> Any:

@@ -8,7 +8,7 @@ aliases stay right, and the values are rank 0's, as under DDP.
 import gc
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -69,6 +69,10 @@ class Construction(TorchFunctionMode):
             raise
         finally:
             hook.remove()
+
+    def paused(self) -> AbstractContextManager[Any]:
+        """For code that reads no weight's values."""
+        return torch._C.DisableTorchFunction()
 
     def restore(self, param: Tensor) -> bool:
         """Make one parameter whole for good, and say whether it was dealt out. Every rank must call this."""

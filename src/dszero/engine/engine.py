@@ -16,7 +16,7 @@ from dszero.engine.gradients import gradients_aside, set_gradient, take_gradient
 from dszero.engine.keepers import is_gathered
 from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
-from dszero.engine.twin import Twin, is_placed, place_state, stand_in_for, step_copy
+from dszero.engine.twin import State, Twin, is_placed, place_state, stand_in_for, step_copy
 from dszero.errors import ShardError, some
 
 
@@ -80,7 +80,7 @@ class Engine:
             param.requires_grad = False
         for param, gradient in gradients.items():
             if gradient is not None:
-                set_gradient(param, resharded(gradient, self.shards[param].split, device))
+                set_gradient(param, resharded(gradient, self.shards[param].split, self.state_device))
 
     @staticmethod
     def layout_class(config: dict[str, Any]) -> type[Layout]:
@@ -91,6 +91,14 @@ class Engine:
         layout.prepare(deepspeed, self.root, self.config, self.device)
         engine = deepspeed.initialize(model=self.root, optimizer=self._twin, config=self.config)[0]
         return engine, layout(engine, params)
+
+    @property
+    def state_device(self) -> torch.device:
+        """Where reduced gradients, masters and the optimizer's state lie."""
+        return self.device
+
+    def store(self, state: State) -> None:
+        """Take in one parameter's state, which has just been placed on `state_device`."""
 
     def set_batch_size(self, entries: dict[str, int]) -> None:
         """A loader from a hook exists only after the engine has started."""
@@ -209,7 +217,7 @@ class Engine:
         split = self.shards[param].split
         if split is None or isinstance(gradient, ShardedTensor):
             return local(gradient)
-        return local_part(gradient, split).clone()  # A view would keep the whole alive.
+        return local_part(gradient, split).to(self.state_device, copy=True)  # A view would keep the whole alive.
 
     @torch.no_grad()
     def step(self, optimizer: Optimizer, gradients: dict[Tensor, Tensor], **kwargs: Any) -> None:
@@ -255,11 +263,11 @@ class Engine:
             for param in params:
                 shard, own = self.shards[param], optimizer.state.get(param, {})
                 if not is_placed(own, shard.shape, shard.split):
-                    place_state(own, group, shard.shape, shard.split, self.device)
+                    place_state(own, group, shard.shape, shard.split, self.state_device)
                 stand_in = stand_ins[param]
-                stand_in.grad = gradients[param].to(shard.master.dtype)
+                stand_in.grad = gradients[param].to(shard.master)
                 state[stand_in] = {key: local(value) for key, value in own.items()}
-        step_copy(optimizer, copies, state, **kwargs)
+        self._step_slices(optimizer, copies, state, kwargs)
         for params in groups.values():
             for param in params:
                 shard, stand_in = self.shards[param], stand_ins[param]
@@ -269,6 +277,11 @@ class Engine:
                     if value is not local(optimizer.state[param].get(key, ...)):
                         by_element = isinstance(value, Tensor) and value.shape == shard.master.shape
                         optimizer.state[param][key] = shard.wrap(value) if by_element else value
+
+    def _step_slices(
+        self, optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State], kwargs: dict[str, Any]
+    ) -> None:
+        step_copy(optimizer, groups, state, **kwargs)
 
     def stop(self, healthy: bool) -> None:
         """Take the engine off the module. This waits for no other rank unless `healthy`."""

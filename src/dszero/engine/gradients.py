@@ -70,6 +70,8 @@ def clip(gradients: list[Tensor], limit: float, by_value: bool) -> Tensor:
     if by_value:
         for part in parts:
             part.clamp_(-limit, limit)
-    elif parts:
-        torch._foreach_mul_(parts, (limit / (norm + 1e-6)).clamp(max=1.0))
+    else:
+        factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+        for device in {part.device for part in parts}:  # Offloaded gradients lie on the host.
+            torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
     return norm > limit

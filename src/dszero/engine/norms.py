@@ -19,13 +19,15 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     if not tensors:
         return torch.zeros(0)
     device = ranks.collective_device(tensors[0].device)
-    parts = [_dense(local(tensor).detach()).to(device) for tensor in tensors]
+    parts = [_dense(local(tensor).detach()) for tensor in tensors]
     # An empty slice has no largest element.
     parts = [part if part.numel() else part.new_zeros(1) for part in parts]
-    if order == 0:
-        result = torch.stack([part.count_nonzero() for part in parts]).double()
-    else:
-        result = torch.stack(torch._foreach_norm(parts, order, dtype=torch.float32)).double()
+    each = (
+        [part.count_nonzero() for part in parts]
+        if order == 0
+        else torch._foreach_norm(parts, order, dtype=torch.float32)
+    )
+    result = torch.stack([norm.to(each[0].device) for norm in each]).to(device, torch.float64)
 
     sharded = [isinstance(tensor, ShardedTensor) for tensor in tensors]
     if any(sharded) and ranks.world_size() > 1:

@@ -42,7 +42,7 @@ def slices(param: Any) -> ShardedTensor:
     keep_edits(param)
     split = _split(param)
     own = split.of(ranks.rank())
-    storage = param.ds_tensor.detach()[: own.stop - own.start]
+    storage = _at_rest(param)[: own.stop - own.start]
     known = vars(param).get("ds_slices")
     if known is None or (known.dtype, known.device) != (storage.dtype, storage.device):
         param.ds_slices = ShardedTensor(storage, split, param.ds_shape)
@@ -73,6 +73,8 @@ def hold(param: Any, holder: Hashable) -> None:
 def release(param: Any, holder: Hashable) -> None:
     if holder in param.ds_active_sub_modules:
         param.ds_active_sub_modules.remove(holder)
+        if param.ds_is_offloaded and not isinstance(holder, int):
+            keep_edits(param)
         drop_unused_copy(param)
 
 
@@ -85,7 +87,13 @@ def keep_edits(param: Any) -> None:
     """While there is a whole copy, that is what an edit in place reaches. The engine would throw it away."""
     if param.ds_status.name == "AVAILABLE":
         own = _split(param).of(ranks.rank())
-        param.ds_tensor.data[: own.stop - own.start] = param.data.reshape(-1)[own]
+        _at_rest(param)[: own.stop - own.start] = param.data.reshape(-1)[own]
+        param.ds_kept_version = param._version
+
+
+def _at_rest(param: Any) -> Tensor:
+    """While a weight that lies on disk is gathered, the engine's own tensor is a copy."""
+    return vars(param).get("ds_at_rest", param.ds_tensor).detach()
 
 
 def _split(param: Any) -> Split:
@@ -93,7 +101,9 @@ def _split(param: Any) -> Split:
 
 
 def _partition_with_edits(param: Any, partition: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    keep_edits(param)
+    # A copy to the host at each release would double the traffic, so there only an edit that torch counts is kept.
+    if not param.ds_is_offloaded or param._version != vars(param).get("ds_kept_version"):
+        keep_edits(param)
     partition(*args, **kwargs)
 
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dszero.engine import keepers, partition, ranks, staged
-from dszero.engine.adaptive import AdaptiveOffload
 from dszero.engine.engine import Engine
 from dszero.engine.gradients import make_gradients_whole, parameters_of, set_gradient
 from dszero.engine.layouts.base import merge_edits
+from dszero.engine.offload.adaptive import AdaptiveOffload
 from dszero.engine.sharded_tensor import ShardedTensor, exchange, local, local_part, resharded, whole
 from dszero.engine.split import Split
 from dszero.engine.twin import place_state
@@ -81,7 +81,7 @@ class ShardView:
     def place_optimizer_state(self, masters: dict[Tensor, Tensor]) -> None:
         """Cut `masters` and the optimizers' state, one tensor at a time, to what this rank holds under the engine."""
         assert self.engine is not None
-        shards, device = self.engine.shards, self.engine.device
+        shards, device = self.engine.shards, self.engine.state_device
         for param, master in list(masters.items()):
             if param.dtype == torch.float32:
                 self.masters.pop(param, None)
@@ -96,6 +96,7 @@ class ShardView:
                 for param in filter(optimizer.state.__contains__, group["params"]):
                     split = shards[param].split if param in shards else self._resting_split(param)
                     place_state(optimizer.state[param], group, partition.shape_of(param), split, device)
+                    self.engine.store(optimizer.state[param])
 
     def _resting_split(self, param: Tensor) -> Split | None:
         assert self.engine is not None

@@ -1,6 +1,8 @@
 """Fine-tunes a pretrained causal language model."""
 
+import functools
 import sys
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,18 +20,28 @@ class HuggingFaceModel(LanguageModel):
         super().__init__(lr, weight_decay)
         self.save_hyperparameters()
         require("model.", name=(name, TEXT))
+        self.name = name
+        self.context = getattr(self._load("AutoConfig"), "max_position_embeddings", sys.maxsize)
+
+    @override
+    def configure_model(self) -> None:
+        """Here, no rank holds all of a model that is to be sharded."""
+        if not hasattr(self, "model"):
+            self.model = self._load("AutoModelForCausalLM", dtype=torch.float32).train()
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        return self._load("AutoTokenizer")
+
+    def _load(self, kind: str, **options: Any) -> Any:
         try:
-            from transformers import AutoModelForCausalLM, AutoTokenizer
+            import transformers
         except ImportError:
             raise ConfigError("model=hf needs transformers. Install dszero with its `hf` extra.") from None
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            self.model = AutoModelForCausalLM.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False
-            ).train()
+            return getattr(transformers, kind).from_pretrained(self.name, trust_remote_code=False, **options)
         except (OSError, ValueError) as error:
-            raise ConfigError(f"model.name={name}: cannot load it. {str(error).splitlines()[0]}") from None
-        self.context = getattr(self.model.config, "max_position_embeddings", sys.maxsize)
+            raise ConfigError(f"model.name={self.name}: cannot load it. {str(error).splitlines()[0]}") from None
 
     @override
     def forward(self, tokens: Tensor) -> Tensor:

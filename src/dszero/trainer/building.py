@@ -1,28 +1,44 @@
 """The scope of `configure_model`, in which no rank holds more of the model than its share."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 
+from dszero.config.resolve import Facts, resolve
 from dszero.config.settings import Settings
+from dszero.engine import runtime
 from dszero.engine.construction import Construction
+from dszero.engine.layouts import Partitioned
 from dszero.engine.mesh import Mesh
 from dszero.engine.pipeline.plan import Plan
 from dszero.trainer import replicas
 
 
 @contextmanager
-def building_in_stages(module: nn.Module, settings: Settings, mesh: Mesh) -> Iterator[None]:
+def building_sharded(
+    module: nn.Module, settle: Callable[[], Settings], mesh: Mesh, device: torch.device
+) -> Iterator[None]:
+    """`settle` gives the settings, which may depend on the model that has been built."""
     construction = Construction()
     with construction.running(module):
         yield
-        plan = Plan.of(module, settings.pipeline, mesh) if construction.has_dealt else None
+        with construction.paused():
+            settings = settle()
+        plan = Plan.of(module, settings.pipeline, mesh) if settings.is_pipelined and construction.has_dealt else None
 
-    def make_whole(param: Tensor) -> None:
-        if not construction.restore(param):
-            replicas.broadcast_weight(param)
-
+    make_whole = functools.partial(_make_whole, construction)
     if plan is not None:
         plan.place_weights(make_whole)
+    elif settings.stage == 3 and construction.has_dealt:
+        config = resolve(settings, Facts(ranks=mesh.size, training=False))
+        with runtime.starting(device, config) as deepspeed:
+            Partitioned.partition(deepspeed, module, config, device, make_whole)
     construction.finish()
+
+
+def _make_whole(construction: Construction, param: Tensor) -> None:
+    if not construction.restore(param):
+        replicas.broadcast_weight(param)

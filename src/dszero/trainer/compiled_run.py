@@ -15,7 +15,6 @@ from typing_extensions import override
 from dszero.config.memory import format_bytes
 from dszero.config.settings import Settings
 from dszero.engine import runtime
-from dszero.engine.adaptive import AdaptiveOffload
 from dszero.engine.compile import leaves, toolchain
 from dszero.engine.compile.engine import CompiledEngine
 from dszero.engine.compile.partitioned import PartitionedCompiledEngine
@@ -25,6 +24,7 @@ from dszero.engine.compile.units import Unit, as_units, compiled_by_user, module
 from dszero.engine.engine import Engine
 from dszero.engine.host_copies import optimizer_tensors
 from dszero.engine.mesh import Mesh
+from dszero.engine.offload.adaptive import AdaptiveOffload
 from dszero.engine.view import ShardView
 from dszero.errors import ConfigError
 from dszero.trainer.run import Run

@@ -12,15 +12,18 @@ from lightning.pytorch.strategies import StrategyRegistry
 from dszero.errors import ConfigError
 from dszero.trainer.strategy import OTHER_PACKAGE, DSZeroStrategy
 
-_STAGE_OF_NAME = {"dszero": None, **{f"dszero_stage_{stage}": stage for stage in range(4)}}
+_SETTINGS_OF_NAME: dict[str, dict[str, Any]] = {
+    "dszero": {},
+    **{f"dszero_stage_{stage}": {"stage": stage} for stage in range(4)},
+    "dszero_stage_2_offload": {"stage": 2, "offload": {"optimizer": "cpu"}},
+    "dszero_stage_3_offload": {"stage": 3, "offload": {"optimizer": "cpu", "parameters": "cpu"}},
+}
 _OTHER_REGISTRY = "pytorch_lightning.strategies"
 
 
 def register() -> None:
-    for name, stage in _STAGE_OF_NAME.items():
-        StrategyRegistry.register(
-            name, DSZeroStrategy, "DeepSpeed ZeRO, with DDP's results", override=True, stage=stage
-        )
+    for name, settings in _SETTINGS_OF_NAME.items():
+        StrategyRegistry.register(name, DSZeroStrategy, "DeepSpeed ZeRO, with DDP's results", override=True, **settings)
     if _OTHER_REGISTRY in sys.modules:
         _explain_in(sys.modules[_OTHER_REGISTRY])
     else:
@@ -30,7 +33,7 @@ def register() -> None:
 def _explain_in(strategies: ModuleType) -> None:
     """Without this, the Trainer of `pytorch_lightning` says only that the strategy's name is invalid."""
     strategies.Strategy.register(DSZeroStrategy)
-    for name in _STAGE_OF_NAME:
+    for name in _SETTINGS_OF_NAME:
         strategies.StrategyRegistry.register(name, _refuse, override=True)
 
 

@@ -25,6 +25,7 @@ from dszero.engine.compile.units import compiled_by_user
 from dszero.engine.engine import Engine
 from dszero.engine.layouts import layout_for
 from dszero.engine.mesh import Mesh
+from dszero.engine.offload.engine import OffloadedEngine
 from dszero.engine.probe import Probes
 from dszero.engine.sharded_tensor import local
 from dszero.engine.view import ShardView
@@ -32,6 +33,8 @@ from dszero.errors import ConfigError, raise_problems, some
 from dszero.trainer import checks, replicas
 from dszero.trainer.facts import batch_size_of, read_facts, state_bytes, weight_bytes
 from dszero.trainer.file_sections import set_up_optimizers
+from dszero.trainer.generating import generating_together
+from dszero.trainer.offloading import Offloading
 from dszero.trainer.recomputing import blocks_to_recompute, recomputing
 from dszero.trainer.stepper import Stepper
 
@@ -49,7 +52,8 @@ class Run:
         self.is_whole = False
         """Whether partitioned weights are held whole for the evaluation that is running."""
         self._partitions_weights = layout_for(settings).partitions_weights
-        self._probes = Probes(self.device)
+        self._probes = Probes(_HOST if settings.offload.optimizer in ("cpu", "nvme") else self.device)
+        self._offloading = Offloading(settings, self.device)
         self._batch_size: int | None = None
         self._buffers_are_due = self.training
         self._while_running, self._while_evaluating = ExitStack(), ExitStack()
@@ -77,6 +81,10 @@ class Run:
             problems += checks.callback_problems(trainer, self.settings)
             problems += self._training_problems()
         self._raise([*conflicts(self.settings, self._facts()), *problems])
+        self._raise(self._offloading.problems(self._places()["disk"].total * trainer.num_devices))
+        self._while_running.callback(self._offloading.close)
+        if any(map(keepers.keeper_of, module.parameters())):  # The model summary would run the model on rank 0 alone.
+            self._while_running.enter_context(mock.patch.object(module, "_example_input_array", None))
         self._wrap_modules()
         if self.stepper:
             scope = self._while_running
@@ -86,10 +94,15 @@ class Run:
 
     def _wrap_modules(self) -> None:
         """For the length of the run, change how submodules are called. What is wrapped later lies further out."""
-        if self._partitions_weights:
+        if self._partitions_weights and not self.settings.is_pipelined:
             self._while_running.enter_context(leaves.users_graphs_as_leaves(self.module))
+            self._while_running.enter_context(generating_together(self.module, self._needs_all_ranks))
         blocks = blocks_to_recompute(self.module, self.settings.activation_checkpointing)
         self._while_running.enter_context(recomputing(blocks if self.training else []))
+
+    def _needs_all_ranks(self, module: nn.Module) -> bool:
+        partitioned = filter(partition.is_partitioned, module.parameters())
+        return self.mesh.size > 1 and not all(map(partition.is_held, partitioned))
 
     def _leaves(self) -> list[nn.Module]:
         """The modules that ZeRO-3 is to gather as one."""
@@ -104,11 +117,17 @@ class Run:
         here = state_bytes(self.trainer, self._probes, self._parameters_here())
         return whole, here.on_a_rank(self.settings.stage, self.mesh.replicas)
 
+    def _places(self) -> dict[str, StateBytes]:
+        held, offload = self._state_bytes()[1], self.settings.offload
+        held = held if self.training else StateBytes(held.weights, 0, 0)
+        return held.by_place(offload.optimizer, offload.parameters)
+
     def _parameters_here(self) -> list[nn.Parameter]:
         return list(self.module.parameters())
 
     def _move_to_device(self) -> None:
-        if not self._partitions_weights or self.device == _HOST or self._fits(self.device):
+        stays = self._partitions_weights and self.device != _HOST
+        if not stays or (self.settings.offload.parameters == "none" and self._fits(self.device)):
             self.module.to(self.device)
             return
         params = set(self.module.parameters())
@@ -131,8 +150,9 @@ class Run:
         trainer, settings = self.trainer, self.settings
         problems = [*checks.model_problems(trainer), *checks.optimizer_problems(trainer, settings, self._probes)]
         if self.view.engine is None:
-            whole, held = self._state_bytes()
-            to_come = held.total - sum(local(keepers.stored(param)).nbytes for param in self.module.parameters())
+            places, whole = self._places(), self._state_bytes()[0]
+            held = places["device"].total + places["host"].total * (self.device == _HOST)
+            to_come = held - sum(local(keepers.stored(param)).nbytes for param in self.module.parameters())
             problems += checks.memory_problems(trainer, settings, whole, to_come, self.stepper.gatherers)
         return problems
 
@@ -155,10 +175,14 @@ class Run:
                 fp32_gradients = self.settings.deepspeed.get("data_types.grad_accum_dtype") == "fp32"
                 params = view.trainable() if self.training else []
                 view.start(lambda: self._new_engine(config, params, fp32_gradients and facts.dtype != "fp32"))
+        if self.training and isinstance(view.engine, OffloadedEngine):
+            self._offloading.choose_kernels(view.engine, view.optimizers)
 
     def _new_engine(self, config: dict[str, Any], params: list[nn.Parameter], fp32_gradients: bool) -> Engine:
         for leaf in self._leaves() if self._partitions_weights else ():
             leaves.mark_as_leaf(leaf)
+        if self.settings.is_offloaded:
+            return self._offloading.new_engine(self.module, params, config, fp32_gradients)
         return Engine(self.module, params, config, self.device, fp32_gradients)
 
     def announce(self) -> None:
@@ -176,6 +200,11 @@ class Run:
             f"precision {facts.precision}, global batch {batch}\n"
             f"dszero: {format_bytes(held.total)} of state a rank ({parts})"
         )
+        if self.settings.is_offloaded:
+            places = (
+                f"{format_bytes(size.total)} on the {place}" for place, size in self._places().items() if size.total
+            )
+            rank_zero_info(f"dszero: of that, {', '.join(places)}")
         self._announce_layout(facts)
         if self.stepper.gatherers:
             rank_zero_info(

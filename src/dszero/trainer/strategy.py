@@ -35,7 +35,7 @@ from dszero.engine.stepping import route_step
 from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, raise_problems
 from dszero.trainer import file_sections
-from dszero.trainer.building import building_in_stages
+from dszero.trainer.building import building_sharded
 from dszero.trainer.checkpointing import Checkpoints
 from dszero.trainer.compiled_run import CompiledRun
 from dszero.trainer.facts import HALF_DTYPES
@@ -205,9 +205,9 @@ class DSZeroStrategy(DDPStrategy):
     @override
     def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
         assert self.lightning_module is not None
-        if not self.settings.is_pipelined:
+        if not layout_for(self.settings).partitions_weights or self.world_size == 1:
             return nullcontext()
-        return building_in_stages(self.lightning_module, self.settings, self._mesh)
+        return building_sharded(self.lightning_module, lambda: self.settings, self._mesh, self.root_device)
 
     @override
     def setup(self, trainer: Trainer) -> None:

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from dszero.engine.compile import portable
 from dszero.engine.compile.passes import Pass
+from dszero.engine.native import load_op
 from dszero.engine.patching import method_replaced
 
 Backend = Callable[[GraphModule, list[Any]], Any]
@@ -49,8 +50,8 @@ def deepcompile(
         scope.enter_context(_torch_restored())
         scope.enter_context(mock.patch.multiple(backend, **mends))
         scope.callback(_forget, backend, util)
-        if device.type != "cuda":
-            scope.enter_context(mock.patch.object(util, "dc_handle", portable.runtime()))
+        handle = load_op("DeepCompileBuilder", device) if device.type == "cuda" else portable.runtime()
+        scope.enter_context(mock.patch.object(util, "dc_handle", handle))
         # The engine would compile the whole step. `disable` keeps its eager backend from tracing its own result.
         with method_replaced(engine.module, "compile", lambda backend, **_: found.append(backend)):
             engine.compile(_NAME_IN_DEEPSPEED[name], {"disable": True}, list(enumerate(phases)))

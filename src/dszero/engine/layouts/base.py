@@ -80,7 +80,7 @@ class Layout(ABC):
     def follow_edits(self) -> None:
         """Bring the user's edits of the weights into the masters."""
         for master, weight in self.copies:
-            merge_edits(master, weight, out=master)
+            merge_edits(master, weight.to(master.device), out=master)
 
     def step(self) -> None:
         self.engine.step()

@@ -33,7 +33,7 @@ class Flat(Layout):
         place = zero.dp_process_group.rank()
         (master,), own = zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups[0][place]
         first = ranks.rank() - place  # In a pipeline, the buffer is dealt to the ranks of one stage.
-        if master.dtype == own.dtype:
+        if master.dtype == own.dtype and not zero.cpu_offload:
             master.data = own.data  # No second copy, and an edit of the weights is an edit of the master.
             zero._link_all_hp_params()
         else:

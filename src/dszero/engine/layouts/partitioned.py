@@ -1,6 +1,6 @@
 """Stage 3: each parameter is dealt out evenly, and is whole only while its module runs."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -31,13 +31,34 @@ class Partitioned(Layout):
     @classmethod
     @override
     def prepare(cls, deepspeed: Any, root: nn.Module, config: dict[str, Any], device: torch.device) -> None:
-        # The engine would first move the whole model to the device. This moves one parameter at a time.
-        deepspeed.zero.Init(module=root, config_dict_or_path=config)
-        for param in root.parameters():
-            param.ds_tensor.data = param.ds_tensor.data.to(device, param.dtype)  # type: ignore[attr-defined]
-            param.data = param.data.to(device)
-            vars(param)["ds_persist"] = False  # That was decided by the threshold of the engine before.
-        partition.protect(root)
+        cls.partition(deepspeed, root, config, device)
+        if config["zero_optimization"].get("memory_efficient_linear", True):
+            deepspeed.zero.Init(config_dict_or_path=config)._enable_mem_efficient_linear()
+
+    @staticmethod
+    def partition(
+        deepspeed: Any,
+        module: nn.Module,
+        config: dict[str, Any],
+        device: torch.device,
+        make_whole: Callable[[Tensor], None] = lambda _: None,
+    ) -> None:
+        """One parameter at a time. The engine would first move the whole model to the device."""
+        init, is_offloaded = (
+            deepspeed.zero.Init(config_dict_or_path=config),
+            "offload_param" in config["zero_optimization"],
+        )
+        param: Any
+        for param in module.parameters():
+            if not partition.is_partitioned(param) and param.numel():
+                make_whole(param)
+                param.data = param.data.contiguous()
+                init._convert_to_zero_parameters([param])
+            if partition.is_partitioned(param):
+                param.ds_tensor.data = param.ds_tensor.data.to("cpu" if is_offloaded else device, param.dtype)
+                param.data = param.data.to(device)
+                param.ds_persist, param.ds_is_offloaded = False, is_offloaded  # An earlier engine may have set them.
+        partition.protect(module)
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
@@ -50,13 +71,15 @@ class Partitioned(Layout):
         self._members = dict(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True))
         self._gradients: dict[Tensor, Tensor] = {}
         for master, weight in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
-            if master.dtype != weight.dtype:
+            if master.data_ptr() != weight.data_ptr():
                 self.copies.append((master.data, weight.data))
             for param in self._members[master]:
                 split = Split.even(param.ds_numel, ranks.world_size())
                 own, (_, offset, _) = split.within_part(ranks.rank()), zero.grad_position[zero.get_param_id(param)]
                 self.shards[param] = Shard(split, param.ds_shape, master.data[offset:][own])
-                self._gradients[param] = zero._get_fp32_grad_state_partition(param, False)[0][own]
+                self._gradients[param] = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[param.ds_id][
+                    own
+                ]
 
     def _mend_step(self) -> None:
         """The gradients are in `p.grad`, so the engine's step has none to fill in, copy, measure or scale."""

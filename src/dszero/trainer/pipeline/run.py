@@ -25,7 +25,7 @@ from dszero.engine.engine import Engine
 from dszero.engine.mesh import Mesh
 from dszero.engine.pipeline import parcels
 from dszero.engine.pipeline.engine import StagedEngine
-from dszero.engine.pipeline.plan import Plan, is_in_stages
+from dszero.engine.pipeline.plan import Plan
 from dszero.engine.pipeline.stage import Stage
 from dszero.engine.view import ShardView
 from dszero.errors import PipelineError
@@ -63,8 +63,6 @@ class PipelineRun(Run):
         self._raise(checks.trainer_problems(self.trainer, dist.get_backend(), self.training))
         super().set_up()
         self._while_running.enter_context(syncing_across_replicas(self.mesh))
-        if is_in_stages(self.module):  # The model summary would run the whole model on rank 0.
-            self._while_running.enter_context(mock.patch.object(self.module, "_example_input_array", None))
 
     @override
     def _new_engine(self, config: dict[str, Any], params: list[nn.Parameter], fp32_gradients: bool) -> Engine:

@@ -11,16 +11,15 @@ import dszero
 from tests.support.decoders import Decoder, collate, texts, tiny
 from tests.support.memory import LiveBytes
 from tests.support.pipelines import (
-    assert_trains_as_one_device,
     fit_as,
     loader_of,
     needs_a_device_a_rank,
     piped,
     trainer_of,
 )
-from tests.support.training import ALONE, WORDS, Net, assert_close, hooks
+from tests.support.training import ALONE, DDP, WORDS, Net, assert_close, hooks
 
-pytestmark = needs_a_device_a_rank
+PIPED = pytest.param(piped(), marks=needs_a_device_a_rank)
 
 
 class Late(Net):
@@ -46,17 +45,20 @@ class Late(Net):
         return F.normalize(self.net(tokens)) * 30
 
     def configure_optimizers(self):
+        assert [len(group["params"]) for group in self.groups()] == [62, 61], "the shapes are the true ones"
         return torch.optim.SGD(self.groups(), lr=1e-3)
 
 
 @pytest.mark.ranks(2)
-def test_it_trains_as_rank_0s_model_does():
+@pytest.mark.parametrize("layout", [3, PIPED])
+def test_it_trains_as_rank_0s_model_does(layout):
     expected = fit_as(ALONE, Late(), max_epochs=1)
-    assert_close(fit_as(piped(), Late(seed=dist.get_rank()), max_epochs=1, enable_model_summary=True), expected)
+    assert_close(fit_as(layout, Late(seed=dist.get_rank()), max_epochs=1, enable_model_summary=True), expected)
 
 
 @pytest.mark.ranks(4)
-def test_a_rank_holds_little_more_than_its_stage_at_any_time():
+@pytest.mark.parametrize("layout", [3, pytest.param(piped(4), marks=needs_a_device_a_rank)])
+def test_a_rank_holds_little_more_than_its_share_at_any_time(layout):
     class Even(Late):
         def configure_model(self):
             self.net = nn.Sequential(*(nn.Linear(257, 257) for _ in range(40)))
@@ -66,15 +68,16 @@ def test_a_rank_holds_little_more_than_its_stage_at_any_time():
             return self.net(torch.ones(len(batch[0]), 257, device=self.device))
 
     live, peaks = LiveBytes(), []
-    end = hooks(on_predict_end=lambda *_: peaks.append(live.peak))
+    end = hooks(on_predict_start=lambda *_: peaks.append(live.peak))
     with live:
-        trainer_of(piped(4), callbacks=[end]).predict(Even(), loader_of(piped(4)), return_predictions=False)
+        trainer_of(layout, callbacks=[end]).predict(Even(), loader_of(layout), return_predictions=False)
     layer = 4 * 258 * 257
     assert 10 * layer <= peaks[0] <= 14 * layer
 
 
 @pytest.mark.ranks(2)
-def test_from_pretrained(tmp_path):
+@pytest.mark.parametrize("layout", [3, PIPED])
+def test_from_pretrained(layout, tmp_path):
     from transformers import AutoModelForCausalLM
 
     class Pretrained(Decoder):
@@ -84,7 +87,36 @@ def test_from_pretrained(tmp_path):
     if dist.get_rank() == 0:
         tiny("llama", hidden_size=192).save_pretrained(tmp_path)
     dist.barrier()
-    assert_trains_as_one_device(piped(), lambda: Pretrained(None), data=texts(), collate_fn=collate, max_epochs=1)
+    flags = {"data": texts(), "collate_fn": collate, "max_epochs": 1}
+    assert_close(
+        fit_as(layout, Pretrained(None), **flags), fit_as(DDP if layout == 3 else ALONE, Pretrained(None), **flags)
+    )
+
+
+@pytest.mark.ranks(2)
+def test_resuming_and_a_second_fit(tmp_path):
+    first = fit_as(3, Late(), {"checkpoint": {"format": "sharded"}}, max_epochs=1)
+    first.trainer.save_checkpoint(tmp_path / "first", weights_only=False)
+    expected = fit_as(ALONE, Late())
+    assert_close(fit_as(3, Late(seed=1), ckpt_path=tmp_path / "first"), expected)
+    assert_close(fit_as(3, first, max_epochs=1), expected)
+
+
+@pytest.mark.ranks(2)
+def test_generate_in_validation_when_ranks_finish_at_different_lengths():
+    class Generating(Decoder):
+        def validation_step(self, batch):
+            length = 2 + 5 * dist.get_rank()
+            prompt = batch.input_ids[:1, :1]
+            self.samples.append(self.model.generate(prompt, min_new_tokens=length, max_new_tokens=length).tolist())
+
+    def samples(layout, settings=None):
+        model = Generating(tiny("llama"))
+        model.samples = []
+        return fit_as(layout, model, settings, texts(24), collate, validate=True).samples
+
+    limit = {"deepspeed": {"zero_optimization": {"stage3_param_persistence_threshold": 0}}}
+    assert samples(3, limit) == samples(DDP)
 
 
 @pytest.mark.ranks(2)
@@ -96,4 +128,4 @@ def test_ranks_that_build_differently_are_told_so():
                 self.net[3].weight.data.zero_()
 
     with pytest.raises(dszero.ConfigError, match="does different things on different ranks"):
-        fit_as(piped(), Uneven())
+        fit_as(3, Uneven())

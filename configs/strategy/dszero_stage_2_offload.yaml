@@ -1,0 +1,7 @@
+defaults:
+  - dszero
+  - _self_
+
+stage: 2
+offload:
+  optimizer: cpu

@@ -1,0 +1,56 @@
+"""Builds DeepSpeed's native ops."""
+
+import fcntl
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dszero.engine.runtime import environment, import_deepspeed
+from dszero.errors import DSZeroError
+
+_log = logging.getLogger("lightning.pytorch.dszero")
+
+
+class BuildError(DSZeroError):
+    """Its message says why, as a clause."""
+
+
+def load_op(builder_name: str, device: torch.device) -> Any:
+    import ninja
+    from torch.utils.cpp_extension import _get_build_directory, get_cxx_compiler
+
+    import_deepspeed(device)
+    from deepspeed.accelerator import get_accelerator
+    from deepspeed.git_version_info import installed_ops
+
+    builder = get_accelerator().create_op_builder(builder_name)
+    if installed_ops.get(builder.name):
+        return builder.load(verbose=False)
+    if not shutil.which(get_cxx_compiler()):
+        raise BuildError(f"there is no C++ compiler ({get_cxx_compiler()}): install g++, or name one in CXX")
+    try:
+        folder = Path(_get_build_directory(builder.name, verbose=False))
+        with (folder / "dszero.lock").open("w") as lock:
+            # The kernel drops this lock when its holder dies. torch's is a file that stays, and then blocks for ever.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (folder / "lock").unlink(missing_ok=True)
+            # A virtual environment that was not activated has ninja, but not on the path.
+            with environment("PATH", os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])):
+                if builder.name not in builder._loaded_ops and not builder.is_compatible(False):
+                    raise BuildError(_LACKS.get(builder.name, f"this machine lacks what {builder.name} needs"))
+                if not any(folder.glob("*.so")):
+                    _log.info(
+                        "dszero: building DeepSpeed's %s op in %s. That takes minutes, once.", builder.name, folder
+                    )
+                return builder.load(verbose=False)
+    except BuildError:
+        raise
+    except Exception as error:  # A builder raises errors of many kinds, with the compiler's whole output.
+        raise BuildError(f"{builder.name} did not build ({str(error).strip().splitlines()[0][:200]})") from error
+
+
+_LACKS = {"async_io": "libaio is missing: install libaio-dev, or libaio-devel"}

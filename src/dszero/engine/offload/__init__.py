@@ -1,0 +1,1 @@
+"""State that lies on the host or on disk."""
