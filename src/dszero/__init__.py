@@ -2,6 +2,7 @@
 
 from dszero import callbacks, tensors
 from dszero.checkpoint.reading import read_checkpoint
+from dszero.config.memory_plan import MemoryPlan
 from dszero.config.sections import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig, StrategyConfig
 from dszero.errors import (
     CheckpointError,
@@ -14,6 +15,7 @@ from dszero.errors import (
 )
 from dszero.tensors import gathered, offloaded
 from dszero.trainer import registry
+from dszero.trainer.planning.planner import plan
 from dszero.trainer.strategy import DSZeroStrategy
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "ConfigError",
     "DSZeroError",
     "DSZeroStrategy",
+    "MemoryPlan",
     "NonFiniteError",
     "OffloadConfig",
     "PipelineConfig",
@@ -33,6 +36,7 @@ __all__ = [
     "callbacks",
     "gathered",
     "offloaded",
+    "plan",
     "read_checkpoint",
     "tensors",
 ]

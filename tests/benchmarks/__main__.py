@@ -1,6 +1,7 @@
 """`make bench`: speed and memory against their targets, as ratios within one run. See `docs/benchmarks.md`."""
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.benchmarks import compiling, measures, pipelines
+from tests.benchmarks import compiling, measures, pipelines, planning
 from tests.support.ranks import Ranks, devices
 from tests.support.training import DDP
 
@@ -68,8 +69,24 @@ def compiled(ranks, size, stage, folder):
         yield f"{method}: compile time, seconds", seconds, None
 
 
-PARTS = {part.__name__: part for part in (checkpoint_speed, checkpoint_memory, steps, pipeline, compiled)}
-STAGES = {"pipeline": [0, 1]}
+def plan(ranks, size, stage, _):
+    for family, precision in itertools.product(planning.FAMILIES, ("32-true", "bf16-true")):
+        predicted, measured = np.array(ranks.run(planning.accuracy, family, size, stage, precision)).max(0)
+        for name, error, target in zip(("state", "peak"), abs(predicted / measured - 1), (0.02, 0.15), strict=True):
+            yield f"{family}, {precision}: error of the {name}", round(error, 3), target
+
+
+def construction(ranks, size, stage, folder):
+    ranks.run(planning.save_large, folder)
+    for name, source in (("built from a config", None), ("from_pretrained", folder)):
+        ranks.stop()
+        yield f"{name}: a rank's peak / the weights", max(ranks.run(planning.construction_peak, source)), 0.5
+
+
+PARTS = {
+    part.__name__: part for part in (checkpoint_speed, checkpoint_memory, steps, pipeline, compiled, plan, construction)
+}
+STAGES = {"pipeline": [0, 1], "plan": [0, 1, 2, 3]}
 
 
 def report(part, arguments):
@@ -98,8 +115,10 @@ if __name__ == "__main__":
     parser.add_argument("--ranks", type=int, default=min(torch.cuda.device_count(), 2) or 2)
     arguments = parser.parse_args()
     if arguments.part:
-        if arguments.part == "checkpoint_memory":  # Else freed blocks stay in glibc's heap. It slows the steps.
-            os.environ["MALLOC_MMAP_THRESHOLD_"] = "1048576"
+        if arguments.part in ("checkpoint_memory", "construction"):
+            os.environ["MALLOC_MMAP_THRESHOLD_"] = "1048576"  # Else freed blocks stay in the heap. It slows the steps.
+        if arguments.part == "construction":
+            arguments.sizes, arguments.stages, arguments.ranks = ["500M"], [3], 4
         report(arguments.part, arguments)
     else:
         for part in PARTS:

@@ -38,7 +38,7 @@ class Late(Net):
         self.net.append(nn.Linear(129, WORDS))
         for layer in self.net[1:-1]:
             nn.init.orthogonal_(layer.weight)
-        row += 0.01 * self.net[5].weight.detach().tolist()[0][0]
+        row += 0.0 if row.is_meta else 0.01 * self.net[5].weight.detach().tolist()[0][0]
         self.net.double().float()
 
     def forward(self, tokens):

@@ -1,17 +1,26 @@
 """Builds the objects that the sections of `dszero train`'s config describe, and lists all that is wrong with them."""
 
 import inspect
+import re
 from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import DDPStrategy
 from omegaconf import DictConfig, OmegaConf
 from torch.nn.parallel import DistributedDataParallel
 
 from dszero.config.document import plain
 from dszero.errors import ConfigError, nearest
+
+_IN_A_SECTION = re.compile(r"\+?((?:strategy|trainer|model|data|callbacks|logger)\.[\w.]+=)")
+
+
+def open_sections(overrides: list[str]) -> list[str]:
+    """Any argument of a section's class may be set, and the class says which there are, so none needs Hydra's `+`."""
+    return [f"++{text.lstrip('+')}" if _IN_A_SECTION.match(text) else text for text in overrides]
 
 
 class Builder:
@@ -38,6 +47,19 @@ class Builder:
                 raise
             self.problems.append(f"{name}: {error}")
         return None
+
+    def build_module(self, section: DictConfig) -> Any:
+        module = self.build("model", section)
+        if module is not None and not isinstance(module, LightningModule):
+            self.problems.append(f"model._target_: {type(module).__name__} is no lightning.pytorch.LightningModule.")
+        return module
+
+    def check(self, name: str, section: DictConfig) -> None:
+        """Only the names of the keys, for a section whose object would not suit this machine."""
+        try:
+            _require_known_keys(name, dict.fromkeys(map(str, section)) | {"_target_": section._target_})
+        except ConfigError as error:
+            self.problems += error.problems
 
     def _drop_preset(self, name: str, section: DictConfig) -> None:
         """The preset's arguments are not for a class of the user's own."""

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -18,20 +17,18 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig
 
-from dszero.cli.sections import Builder
+from dszero.cli.sections import Builder, open_sections
 from dszero.cli.terminal import printable
 from dszero.config.keys import integer, require
 from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError, ShardError, raise_problems
 from dszero.recipes import LanguageModel
 
-_IN_A_SECTION = re.compile(r"\+?((?:strategy|trainer|model|data|callbacks|logger)\.[\w.]+=)")
 _SWITCH_OF_CALLBACK = {"checkpoint": "enable_checkpointing", "progress_bar": "enable_progress_bar"}
 
 
 def main() -> None:
     command = list(sys.argv)
-    # Any argument of a section's class may be set, and the class says which there are, so none needs Hydra's `+`.
-    overrides = [f"++{text.lstrip('+')}" if _IN_A_SECTION.match(text) else text for text in command[2:]]
+    overrides = open_sections(command[2:])
 
     @hydra.main(config_path="pkg://dszero_configs", config_name="train", version_base="1.3")
     def app(config: DictConfig) -> None:
@@ -86,16 +83,18 @@ def _build(config: DictConfig) -> tuple[Trainer, LightningModule, LightningDataM
     wanted = [name for name in config.callbacks if config.trainer.get(_SWITCH_OF_CALLBACK.get(name, ""), True)]
     callbacks = [builder.build(f"callbacks.{name}", config.callbacks[name]) for name in wanted]
     logger = builder.build("logger", config.get("logger"))
-    if config.trainer.devices is None:
-        on_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
-        config.trainer.devices = min(2, torch.cuda.device_count() if on_gpu else _num_cpus_available())
+    set_default_devices(config.trainer)
     parts = {"strategy": strategy or "auto", "callbacks": list(filter(None, callbacks)), "logger": logger or False}
     trainer = builder.build("trainer", config.trainer, **parts)
-    model = builder.build("model", config.model)
-    if model is not None and not isinstance(model, LightningModule):
-        builder.problems.append(f"model._target_: {type(model).__name__} is no lightning.pytorch.LightningModule.")
+    model = builder.build_module(config.model)
     raise_problems(builder.problems)
     return trainer, model, data
+
+
+def set_default_devices(trainer: DictConfig) -> None:
+    if trainer.devices is None:
+        on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
+        trainer.devices = min(2, torch.cuda.device_count() if on_gpu else _num_cpus_available())
 
 
 def _train_recipe(config: DictConfig, trainer: Trainer, model: LanguageModel, data: LightningDataModule | None) -> None:

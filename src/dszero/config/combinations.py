@@ -80,7 +80,7 @@ def _offload_problems(offload: OffloadConfig, stage: Any, document: Document, co
             yield f"{setting} needs a folder. Set offload.nvme_path."
         if compile.method == "deepcompile":
             yield f"{setting} does not work with DeepCompile. Use 'adaptive' offload, or compile.method='torch'."
-    if "nvme" not in (offload.optimizer, offload.parameters):
+    if "nvme" not in (offload.optimizer, offload.parameters) and stage != "auto":
         yield from _idle(offload, "offload", ("nvme_path",), "nothing offloaded to 'nvme'", "Offload there")
         if document.get("aio"):
             yield f"{document.where('aio')}: nothing is offloaded to 'nvme'. Remove it."

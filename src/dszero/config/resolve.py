@@ -10,6 +10,7 @@ from dszero.config.settings import Settings
 from dszero.config.validate import AUTO, entries
 
 PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
+PERSISTENCE_THRESHOLD = 100_000
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
 
 # The Trainer, the loader and dszero carry these out, so the engine does not get the user's values.
@@ -134,9 +135,13 @@ def _set_offload(config: dict[str, Any], settings: Settings, facts: Facts) -> No
         zero.pop("compute_grad_norm", None)
 
 
+def bucket_size(parameters: int) -> int:
+    """DeepSpeed's own sizes suit billions of parameters; in a smaller model the buckets would outweigh the weights."""
+    return min(max(parameters // 32, 2**16), 2**26) // 2 * 2
+
+
 def _zero_defaults(stage: int, parameters: int) -> dict[str, Any]:
-    # DeepSpeed's own sizes suit billions of parameters; in a smaller model the buckets would outweigh the weights.
-    bucket = min(max(parameters // 32, 2**16), 2**26) // 2 * 2
+    bucket = bucket_size(parameters)
     zero: dict[str, Any] = {"stage": stage}
     if stage in (1, 2):
         zero.update(reduce_bucket_size=bucket, allgather_bucket_size=bucket, compute_grad_norm=False)
@@ -147,6 +152,6 @@ def _zero_defaults(stage: int, parameters: int) -> dict[str, Any]:
             stage3_prefetch_bucket_size=bucket,
             stage3_max_live_parameters=2 * bucket,
             stage3_max_reuse_distance=2 * bucket,
-            stage3_param_persistence_threshold=100_000,
+            stage3_param_persistence_threshold=PERSISTENCE_THRESHOLD,
         )
     return zero

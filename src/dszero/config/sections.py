@@ -70,9 +70,9 @@ class StrategyConfig:
 
     _target_: str = "dszero.DSZeroStrategy"
 
-    stage: int | None = None
+    stage: Any = None
     """What is sharded: nothing (0), optimizer state (1), gradients too (2), weights too (3). By default 2, and 1
-    with a pipeline."""
+    with a pipeline. `auto` takes the fastest settings that fit."""
 
     offload: OffloadConfig = field(default_factory=OffloadConfig)
 

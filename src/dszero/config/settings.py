@@ -25,6 +25,8 @@ class Settings:
     """The strategy's arguments, checked, in plain form."""
 
     stage: int
+    is_auto: bool
+    """Whether each run chooses the stage, offload and activation checkpointing. Until then, `stage` is the leanest."""
     offload: OffloadConfig
     pipeline: PipelineConfig
     compile: CompileConfig
@@ -83,7 +85,7 @@ _SECTIONS = {
     "compile": CompileConfig,
 }
 _KINDS = {
-    "stage": one_of(0, 1, 2, 3, None),
+    "stage": one_of(0, 1, 2, 3, AUTO, None),
     "gather_gradients": one_of(AUTO, True, False),
     "timeout": _SECONDS,
     "activation_checkpointing": _CLASS_NAMES,
@@ -162,7 +164,8 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
     if not isinstance(recomputed, bool):
         recomputed = (recomputed,) if isinstance(recomputed, str) else tuple(recomputed)
     return Settings(
-        stage=int(stage),
+        stage=int(stage) if stage != AUTO else DEFAULT_PIPELINE_STAGE if sections["pipeline"].stages > 1 else 3,
+        is_auto=stage == AUTO,
         activation_checkpointing=recomputed,
         **sections,
         gather_gradients=given.get("gather_gradients", AUTO),

@@ -1,6 +1,7 @@
 """One running DeepSpeed engine: its start, backward, step and stop."""
 
 import gc
+import math
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -228,11 +229,10 @@ class Engine:
         group_of = {param: index for index, group in enumerate(optimizer.param_groups) for param in group["params"]}
 
         def update(stepped: Sequence[Tensor]) -> None:
-            groups: dict[int, list[Tensor]] = {}
-            for param in self.layout.members(stepped):
-                if param in gradients:
+            for params in self._in_parts([param for param in self.layout.members(stepped) if param in gradients]):
+                groups: dict[int, list[Tensor]] = {}
+                for param in params:
                     groups.setdefault(group_of[param], []).append(param)
-            if groups:
                 self._update(optimizer, groups, gradients, kwargs)
 
         self.layout.follow_edits()
@@ -244,6 +244,16 @@ class Engine:
         finally:
             self._twin.update = None
         self.deepspeed._global_grad_norm = None
+
+    def _in_parts(self, params: list[Tensor]) -> Iterator[list[Tensor]]:
+        """A step takes fp32 copies of its gradients, and temporaries. Slices can be stepped a bucket at a time."""
+        limit = self.config["zero_optimization"].get("reduce_bucket_size", math.inf)
+        start, size = 0, 0
+        for stop, param in enumerate(params, 1):
+            size += self.shards[param].master.numel()
+            if size >= limit or stop == len(params):
+                yield params[start:stop]
+                start, size = stop, 0
 
     def _update(
         self,

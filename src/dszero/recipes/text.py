@@ -60,6 +60,10 @@ class TextData(LightningDataModule):
     def val_dataloader(self) -> DataLoader[Tensor]:
         return DataLoader(self._windows(self._parts[1], overlap=1), self.batch_size)
 
+    def example_batch(self) -> Tensor:
+        """For `dszero plan`, which then needs no tokenizer."""
+        return torch.zeros(self.batch_size, self.length + 1, dtype=torch.int64)
+
     def _windows(self, tokens: Tensor, overlap: int) -> Any:
         length = min(self.length, len(tokens) - 1)
         return tokens.unfold(0, length + 1, max(length // overlap, 1))

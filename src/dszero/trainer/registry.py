@@ -15,6 +15,7 @@ from dszero.trainer.strategy import OTHER_PACKAGE, DSZeroStrategy
 _SETTINGS_OF_NAME: dict[str, dict[str, Any]] = {
     "dszero": {},
     **{f"dszero_stage_{stage}": {"stage": stage} for stage in range(4)},
+    "dszero_auto": {"stage": "auto"},
     "dszero_stage_2_offload": {"stage": 2, "offload": {"optimizer": "cpu"}},
     "dszero_stage_3_offload": {"stage": 3, "offload": {"optimizer": "cpu", "parameters": "cpu"}},
 }

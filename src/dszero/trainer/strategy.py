@@ -26,7 +26,7 @@ from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS
 from dszero.config.sections import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
-from dszero.config.settings import parse_settings
+from dszero.config.settings import Settings, parse_settings
 from dszero.engine import ranks
 from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale
@@ -41,6 +41,7 @@ from dszero.trainer.compiled_run import CompiledRun
 from dszero.trainer.facts import HALF_DTYPES
 from dszero.trainer.pipeline.checks import mesh_problems
 from dszero.trainer.pipeline.run import PipelineRun
+from dszero.trainer.planning import auto
 from dszero.trainer.run import Run
 from dszero.trainer.stepper import Stepper
 
@@ -59,7 +60,7 @@ class DSZeroStrategy(DDPStrategy):
     def __init__(
         self,
         *,
-        stage: int | None = None,
+        stage: int | str | None = None,
         offload: OffloadConfig | Mapping[str, Any] | None = None,
         pipeline: PipelineConfig | Mapping[str, Any] | None = None,
         compile: CompileConfig | Mapping[str, Any] | None = None,
@@ -94,7 +95,7 @@ class DSZeroStrategy(DDPStrategy):
             "checkpoint_io": checkpoint_io,
             "precision_plugin": precision_plugin,
         }
-        self.settings = parse_settings({**ours, "timeout": timeout, **unknown}, lightnings)
+        self.settings = self._given = parse_settings({**ours, "timeout": timeout, **unknown}, lightnings)
         self.shard_view: ShardView | None = None
         self._run: Run | None = None
         self._stepper: Stepper | None = None
@@ -179,7 +180,7 @@ class DSZeroStrategy(DDPStrategy):
     @override
     def connect(self, model: LightningModule) -> None:
         super().connect(model)
-        self._healthy = True
+        self._healthy, self.settings = True, self._given
         if self.shard_view is None or self.shard_view.module is not model:
             self.shard_view = ShardView(model)
             self._checkpoints = Checkpoints(self.settings.checkpoint, self.shard_view)
@@ -207,13 +208,21 @@ class DSZeroStrategy(DDPStrategy):
         assert self.lightning_module is not None
         if not layout_for(self.settings).partitions_weights or self.world_size == 1:
             return nullcontext()
-        return building_sharded(self.lightning_module, lambda: self.settings, self._mesh, self.root_device)
+        return building_sharded(self.lightning_module, self._settle, self._mesh, self.root_device)
+
+    def _settle(self) -> Settings:
+        """The settings of this run, which with `stage="auto"` can be chosen once the model exists."""
+        if self.settings is self._given and self._given.is_auto:
+            assert self.lightning_module is not None
+            self.settings = auto.choose(self.lightning_module.trainer, self._given)
+        return self.settings
 
     @override
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None and self.shard_view is not None and self.model is not None
         self.accelerator.setup(trainer)
         self._note_built_weights()
+        self._settle()
         if trainer.state.fn == TrainerFn.FITTING and self._layer_sync:
             self._layer_sync.apply(self.model)
         kind = (
@@ -252,6 +261,7 @@ class DSZeroStrategy(DDPStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
+        auto.note_if_out_of_memory(exception)
         # In evaluation, the replicas of a pipeline do not hear from each other.
         is_local = isinstance(exception, PipelineError) and self._mesh.replicas > 1
         is_local = is_local and not self._running.trainer.training

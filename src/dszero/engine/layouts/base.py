@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from dszero.engine.sharded_tensor import ShardedTensor
 from dszero.engine.split import Split
 
+_PART = 2**22
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -80,7 +82,10 @@ class Layout(ABC):
     def follow_edits(self) -> None:
         """Bring the user's edits of the weights into the masters."""
         for master, weight in self.copies:
-            merge_edits(master, weight.to(master.device), out=master)
+            is_flat = master.ndim == 1  # In parts, since the comparison takes as much memory again.
+            parts = zip(master.split(_PART), weight.split(_PART), strict=True) if is_flat else [(master, weight)]
+            for own, edited in parts:
+                merge_edits(own, edited.to(own.device), out=own)
 
     def step(self) -> None:
         self.engine.step()

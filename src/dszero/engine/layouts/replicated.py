@@ -1,5 +1,6 @@
 """Stage 0: every rank holds everything."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
+from dszero.config.resolve import bucket_size
 from dszero.engine.layouts.base import Layout, Shard
 
 
@@ -18,6 +20,9 @@ class Replicated(Layout):
         super().__init__(engine, params)
         # At this stage alone the engine refuses a backward that it did not start, which the module's hook does.
         engine._support_torch_style_backward = True
+        # It would flatten up to 500 million elements of gradient at once.
+        bucket = bucket_size(sum(param.numel() for param in params))
+        engine.allreduce_gradients = functools.partial(engine.allreduce_gradients, bucket_size=bucket)
         for param in params:
             master = param if param.dtype == torch.float32 else param.detach().float()
             self.shards[param] = Shard(None, param.shape, master)

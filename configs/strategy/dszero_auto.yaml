@@ -1,0 +1,5 @@
+defaults:
+  - dszero
+  - _self_
+
+stage: auto

@@ -1,0 +1,84 @@
+"""`dszero plan`: the memory that `dszero train` would take with the same overrides."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.errors import HydraException
+from lightning.fabric.connector import _convert_precision_to_unified_args
+from lightning.pytorch import LightningModule
+from omegaconf import DictConfig, OmegaConf
+
+from dszero.cli.sections import Builder, open_sections
+from dszero.cli.train import set_default_devices
+from dszero.config.keys import integer, require
+from dszero.errors import ConfigError, raise_problems
+from dszero.trainer.planning.auto import example_batch
+from dszero.trainer.planning.planner import free_disk_bytes, plan
+from dszero.trainer.planning.weightless import without_weights
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", help="as for `dszero train`; trainer.devices may be any number")
+    parser.add_argument("--device-memory", metavar="SIZE", help="of one device, such as 80GiB; by default this one's")
+    parser.add_argument("--host-memory", metavar="SIZE", help="a rank's share of its node's memory")
+    parser.add_argument("--disk", metavar="SIZE", help="a rank's share of the disk at strategy.offload.nvme_path")
+    parser.add_argument("--json", action="store_true", help="print data for a script, in bytes")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    sys.path.insert(0, str(Path.cwd()))  # For `model._target_=my_file.MyModel`.
+    overrides = open_sections(arguments.overrides)
+    try:
+        with hydra.initialize_config_module("dszero_configs", version_base="1.3"):
+            config = hydra.compose("train", overrides)
+    except HydraException as error:
+        raise ConfigError(str(error).splitlines()[0]) from None
+    module, batch = _build(config, Builder(overrides))
+    set_default_devices(trainer := config.trainer)
+    each, nodes = trainer.devices, trainer.get("num_nodes", 1)
+    each = None if each in ("auto", -1) else len(each) if hasattr(each, "append") else each
+    require("trainer.", devices=(1 if each is None else each, integer(1)), num_nodes=(nodes, integer(1)))
+    path = (config.strategy.get("offload") or {}).get("nvme_path")
+    result = plan(
+        module,
+        batch,
+        devices=None if each is None else each * nodes,
+        device_memory=arguments.device_memory,
+        host_memory=arguments.host_memory,
+        disk=arguments.disk or free_disk_bytes(path) // (each or 1) or None,
+        precision=_precision(trainer.precision),
+        accumulate_grad_batches=trainer.accumulate_grad_batches,
+    )
+    print(json.dumps(result.as_dict(), indent=2) if arguments.json else result)
+    result.require_best()
+
+
+def _precision(flag: Any) -> str:
+    try:
+        return _convert_precision_to_unified_args(flag) or "32-true"
+    except ValueError as error:
+        raise ConfigError(f"trainer.precision: {error}") from None
+
+
+def _planned_for(strategy: DictConfig) -> DictConfig:
+    """With the stage left open, a folder for swapping is no mistake."""
+    return OmegaConf.merge(strategy, {"stage": "auto"}) if strategy.get("stage", 0) is None else strategy  # type: ignore[return-value]
+
+
+def _build(config: DictConfig, builder: Builder) -> tuple[LightningModule, Any]:
+    builder.check("trainer", config.trainer)
+    builder.build("strategy", _planned_for(config.strategy))
+    data = builder.build("data", config.get("data"))
+    with without_weights():
+        module = builder.build_module(config.model)
+    raise_problems(builder.problems)
+    if hasattr(data, "example_batch"):
+        return module, data.example_batch()
+    source = data or module
+    source.prepare_data()
+    source.setup("fit")
+    return module, example_batch(source.train_dataloader())

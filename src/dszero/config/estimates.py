@@ -1,0 +1,187 @@
+"""How much memory and traffic each way of training a model takes. The terms follow what the engine allocates."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dszero.config.cuts import micro_batch_count, stage_bounds
+from dszero.config.memory import StateBytes
+from dszero.config.resolve import PERSISTENCE_THRESHOLD, bucket_size
+from dszero.config.sections import PipelineConfig
+
+USABLE = 0.9
+"""The share of a device that tensors may take. The rest is for the CUDA context and fragmentation."""
+_FOR_UNKNOWN_ACTIVATIONS = 0.5
+_PIPELINES = (2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """The peak bytes of one batch's forward and backward."""
+
+    alone: int
+    with_gradients: int
+    """At the moment when they and the gradients so far are most."""
+    crossing: int = 0
+    """What a block returns."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """What a model needs on one device that has room for everything."""
+
+    state: StateBytes
+    parameters: int
+    largest: int
+    """The elements of the largest parameter."""
+    small: int = 0
+    """The elements of the parameters that stage 3 keeps whole."""
+    buffers: int = 0
+    activations: dict[bool, Activations] = field(default_factory=dict)
+    """Without and with checkpointing, where known."""
+    has_blocks: bool = False
+    layers: tuple[int, ...] = ()
+    """The parameters of each layer, if a pipeline can find them."""
+    rows: int = 1
+    accumulation: int = 1
+    is_by_element: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """The bytes that one rank has. `host` is None where it is not known, and then taken to suffice."""
+
+    devices: int
+    device: int
+    host: int | None = None
+    disk: int = 0
+    is_host_the_device: bool = False
+
+
+@dataclass(frozen=True)
+class Choice:
+    stage: int
+    activation_checkpointing: bool = False
+    optimizer: str = "none"
+    parameters: str = "none"
+    stages: int = 1
+
+    def arguments(self) -> dict[str, Any]:
+        """For `DSZeroStrategy`. What is left out is as by default."""
+        offload = {name: getattr(self, name) for name in ("optimizer", "parameters") if getattr(self, name) != "none"}
+        others = {
+            "activation_checkpointing": self.activation_checkpointing,
+            "offload": offload,
+            "pipeline": {"stages": self.stages} if self.stages > 1 else {},
+        }
+        return {"stage": self.stage, **{name: value for name, value in others.items() if value}}
+
+    def overrides(self) -> list[str]:
+        flat = {
+            f"{name}.{key}".rstrip("."): value
+            for name, section in self.arguments().items()
+            for key, value in (section if isinstance(section, dict) else {"": section}).items()
+        }
+        return [f"strategy.{path}={str(value).lower()}" for path, value in flat.items()]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """Bytes, for the rank with the most."""
+
+    choice: Choice
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    buffers: int
+    device: int
+    """At its peak. That is less than the sum of the above, since activations go as gradients come."""
+    host: int
+    disk: int
+    communicated: int
+    fits: bool
+
+
+def choices(profile: Profile, devices: int) -> Iterator[Choice]:
+    """From the fastest to the leanest."""
+    lean = profile.has_blocks
+    for checkpointing in dict.fromkeys([False, lean]):
+        yield from (Choice(stage, checkpointing) for stage in (range(4) if profile.is_by_element else [0]))
+    if profile.is_by_element:
+        yield from (Choice(1, lean, stages=n) for n in _PIPELINES if devices % n == 0 and n <= len(profile.layers))
+        yield Choice(2, lean, "cpu")
+        yield from (
+            Choice(3, lean, *places) for places in (("cpu",), ("cpu", "cpu"), ("nvme", "cpu"), ("nvme", "nvme"))
+        )
+
+
+def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
+    replicas, state = machine.devices // choice.stages, profile.state
+    activations = profile.activations.get(choice.activation_checkpointing, Activations(0, 0))
+    if choice.stages > 1:
+        state, activations = _of_the_largest_stage(profile, activations, choice.stages)
+    held = state.on_a_rank(choice.stage, replicas)
+    places = held.by_place(choice.optimizer, choice.parameters)
+    here, buffers = places["device"], _buffers(profile, choice, state, replicas)
+    # Until `zero_grad`, a step's reduced gradients lie beside the next forward's activations.
+    reduced = 0 if choice.optimizer != "none" else state.gradients // (replicas if choice.stage else 1)
+    peaks = [activations.alone + reduced]
+    if choice.stage < 2:
+        peaks += [activations.with_gradients, state.gradients + reduced * choice.stage]
+    if profile.accumulation > 1 and choice.stage < 3:
+        peaks.append(activations.alone + (state.gradients if choice.stage < 2 else 2 * reduced))
+    if choice.stage == 0 and _element_size(profile) < 4:  # The step takes fp32 copies of all gradients at once.
+        peaks.append(3 * state.gradients)
+    device = here.weights + here.optimizer + max(peaks) + buffers
+
+    host, disk = places["host"].total, places["disk"].total
+    if choice.optimizer == "cpu" and _element_size(profile) == 4:  # The masters, which on a device are the weights.
+        host += held.gradients
+    if choice.optimizer == "nvme" and _element_size(profile) == 4:
+        disk += held.gradients
+    if choice.optimizer != "none" and choice.stage < 3:  # Its gradients are fp32, and it stages the new weights.
+        host += held.gradients * 4 // _element_size(profile)
+    room = machine.device * (USABLE if profile.activations else _FOR_UNKNOWN_ACTIVATIONS)
+    fits = device + host * machine.is_host_the_device <= room and disk <= machine.disk
+    return Estimate(
+        choice=choice,
+        **vars(held),
+        activations=activations.alone,
+        buffers=buffers,
+        device=device,
+        host=host,
+        disk=disk,
+        communicated=_traffic(profile, choice, state, replicas) + (choice.stages > 1) * 2 * activations.crossing,
+        fits=fits and (machine.host is None or host <= USABLE * machine.host),
+    )
+
+
+def _element_size(profile: Profile) -> int:
+    return round(profile.state.weights / max(profile.parameters, 1))
+
+
+def _of_the_largest_stage(profile: Profile, whole: Activations, stages: int) -> tuple[StateBytes, Activations]:
+    pipeline = PipelineConfig(stages=stages)
+    bounds = stage_bounds(pipeline, profile.layers)
+    share = max(sum(profile.layers[bounds[n] : bounds[n + 1]]) for n in range(stages)) / profile.parameters
+    state = StateBytes(*(int(size * share) for size in vars(profile.state).values()))
+    # The first stage has as many micro-batches under way as there are stages, each with its share of the layers.
+    alone = whole.alone // micro_batch_count(pipeline, profile.rows)
+    return state, Activations(alone, alone + state.gradients, whole.crossing)
+
+
+def _buffers(profile: Profile, choice: Choice, state: StateBytes, replicas: int) -> int:
+    """The module's own, the buckets of a reduction, and at stage 3 the weights that are whole for the moment."""
+    bucket = bucket_size(profile.parameters)
+    elements = (bucket + max(bucket, profile.largest)) * bool(state.gradients)
+    if choice.stage == 3:
+        elements += profile.small + 2 * bucket + 2 * profile.largest * (profile.largest > PERSISTENCE_THRESHOLD)
+    return profile.buffers + elements * _element_size(profile)
+
+
+def _traffic(profile: Profile, choice: Choice, state: StateBytes, replicas: int) -> int:
+    """What a rank sends in a step, if collectives run in a ring. Stages 1 and 2 all-reduce their buckets."""
+    gradients, backwards = state.gradients, profile.accumulation
+    whole = [2 * gradients, 3 * gradients, (2 * backwards + 1) * gradients, backwards * (gradients + 2 * state.weights)]
+    return whole[choice.stage] * (replicas - 1) // replicas

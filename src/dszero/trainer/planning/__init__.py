@@ -1,0 +1,1 @@
+"""Predicts memory without allocating any, and picks the settings by it."""

@@ -1,0 +1,126 @@
+"""`stage="auto"`: the fastest settings that fit, among those that go with the user's own."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from dszero.config.combinations import combination_problems
+from dszero.config.estimates import Choice, Machine
+from dszero.config.memory import format_bytes
+from dszero.config.memory_plan import MemoryPlan
+from dszero.config.settings import Settings
+from dszero.config.validate import document_problems
+from dszero.engine import keepers, ranks, runtime
+from dszero.engine.pipeline.draws import own_generators
+from dszero.engine.sharded_tensor import local
+from dszero.trainer import checks
+from dszero.trainer.planning.planner import free_disk_bytes
+from dszero.trainer.planning.profiling import profile_of
+
+_HOST = torch.device("cpu")
+
+
+def choose(trainer: Trainer, settings: Settings) -> Settings:
+    """Rank 0 plans for the rank with the least memory. Every rank must call this."""
+    training = trainer.state.fn == TrainerFn.FITTING
+    with own_generators(_HOST):
+        batch = example_batch(trainer.fit_loop._data_source.dataloader()) if training else None
+    machine, choice = _machine(trainer, settings), None
+    with ranks.failing_together():
+        if ranks.rank() == 0:
+            on_gpu, module = not machine.is_host_the_device, trainer.lightning_module
+            profile, notes = profile_of(
+                module, batch, trainer.precision, trainer.accumulate_grad_batches, on_gpu, training
+            )
+            profile = dataclasses.replace(
+                profile, has_blocks=profile.has_blocks or bool(settings.activation_checkpointing)
+            )
+            plan = MemoryPlan(profile, machine, notes, lambda each: _goes_with(each, settings, trainer, training))
+            choice = plan.require_best().choice
+            rank_zero_info(_explanation(plan))
+    return _applied(ranks.from_first(choice), settings)  # type: ignore[arg-type]
+
+
+def note_if_out_of_memory(error: BaseException) -> None:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        note = "dszero: run `dszero plan` or dszero.plan(module, batch) for settings that fit, or use stage='auto'."
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
+        if sys.version_info < (3, 11):  # It prints no notes.
+            print(note, file=sys.stderr)
+
+
+def example_batch(loaders: Any) -> Any:
+    """A batch like the first, or None where taking one might use it up."""
+    if isinstance(loaders, DataLoader):
+        size, data = getattr(loaders.batch_sampler, "batch_size", None), loaders.dataset
+        if isinstance(data, IterableDataset) or size is None:
+            return None
+        return loaders.collate_fn([data[index] for index in range(min(size, len(data)))])  # type: ignore[arg-type]
+    inner = loaders.values() if isinstance(loaders, Mapping) else loaders if isinstance(loaders, Sequence) else ()
+    if inner and all(isinstance(each, DataLoader) for each in inner):
+        return apply_to_collection(loaders, DataLoader, example_batch)
+    return loaders[0] if isinstance(loaders, Sequence | Tensor) and len(loaders) else None
+
+
+def _machine(trainer: Trainer, settings: Settings) -> Machine:
+    device, sharers = trainer.strategy.root_device, trainer.num_devices
+    weights = [local(keepers.stored(param)) for param in trainer.lightning_module.parameters()]
+
+    def room(where: torch.device) -> int:
+        """What the weights take now is free for the plan, which counts them."""
+        taken = sum(weight.nbytes for weight in weights if weight.device == where)
+        return runtime.free_bytes(where) // (sharers if where == _HOST else 1) + taken
+
+    own = room(device), room(_HOST), free_disk_bytes(settings.offload.nvme_path) // sharers
+    on_device, on_host, on_disk = map(min, zip(*ranks.from_all(own), strict=True))
+    return Machine(
+        devices=trainer.world_size, device=on_device, host=on_host, disk=on_disk, is_host_the_device=device == _HOST
+    )
+
+
+def _applied(choice: Choice, settings: Settings) -> Settings:
+    offload = settings.offload
+    if offload.optimizer != "adaptive":
+        path = offload.nvme_path if "nvme" in (choice.optimizer, choice.parameters) else None
+        offload = dataclasses.replace(offload, optimizer=choice.optimizer, parameters=choice.parameters, nvme_path=path)
+    checkpointing = settings.activation_checkpointing or choice.activation_checkpointing
+    return dataclasses.replace(settings, stage=choice.stage, offload=offload, activation_checkpointing=checkpointing)
+
+
+def _goes_with(choice: Choice, settings: Settings, trainer: Trainer, training: bool) -> bool:
+    """A pipeline changes how the data is dealt out, so only the user chooses one."""
+    given, chosen = settings.offload, _applied(choice, settings)
+    return (
+        choice.stages == settings.pipeline.stages
+        and (choice.activation_checkpointing or not settings.activation_checkpointing)
+        and given.optimizer in ("none", choice.optimizer, "adaptive" * (choice.optimizer == "none"))
+        and given.parameters in ("none", choice.parameters)
+        and not any(document_problems(chosen.deepspeed, chosen.stage))
+        and not any(
+            combination_problems(chosen.stage, chosen.deepspeed, chosen.pipeline, chosen.compile, chosen.offload)
+        )
+        and not (training and any(checks.callback_problems(trainer, chosen)))
+    )
+
+
+def _explanation(plan: MemoryPlan) -> str:
+    best, candidates = plan.require_best(), plan.candidates
+    settings = " ".join(each.removeprefix("strategy.") for each in best.choice.overrides())
+    lines = [
+        f"dszero: chose {settings}, the fastest that fits: it needs about {format_bytes(best.device)} of the "
+        f"{format_bytes(plan.machine.device)} that a rank has"
+    ]
+    if place := candidates.index(best):
+        faster = candidates[place - 1]
+        settings = " ".join(each.removeprefix("strategy.") for each in faster.choice.overrides())
+        lines.append(f"{settings} would need {format_bytes(faster.device)}")
+    return "\ndszero:   ".join([*lines, *plan.notes])

@@ -1,0 +1,154 @@
+"""Finds out what a module needs, from a weightless copy of it."""
+
+import functools
+import inspect
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torchmetrics import Metric
+
+from dszero.config.estimates import Activations, Profile
+from dszero.config.memory import StateBytes
+from dszero.config.resolve import PERSISTENCE_THRESHOLD
+from dszero.engine.blocks import repeated_blocks
+from dszero.engine.gradients import parameters_of
+from dszero.engine.pipeline.draws import own_generators
+from dszero.engine.pipeline.layers import layers_of, parameters_in
+from dszero.engine.probe import Probes
+from dszero.errors import DSZeroError
+from dszero.trainer.facts import HALF_DTYPES, weight_bytes
+from dszero.trainer.pipeline.batches import rows_of
+from dszero.trainer.planning.tracing import trace
+from dszero.trainer.planning.weightless import outline
+from dszero.trainer.recomputing import recomputing
+
+_HOST = torch.device("cpu")
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_ADAMS_SLOTS = 2
+
+
+def profile_of(
+    module: LightningModule, batch: Any, precision: str, accumulation: int, on_gpu: bool, training: bool = True
+) -> tuple[Profile, tuple[str, ...]]:
+    """With notes on what could not be found out. `module` may be whole, sharded or on the meta device."""
+    half, fake, notes = HALF_DTYPES.get(precision), FakeTensorMode(allow_non_fake_inputs=True), list[str]()
+
+    def make(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        with fake:
+            return torch.empty(shape, dtype=half if half and dtype.is_floating_point else dtype, device="cpu")
+
+    with _quietly(), own_generators(_HOST):
+        copy = outline(module, make)
+        copy.log, copy._trainer = lambda *_, **__: None, _idle_trainer()  # type: ignore[method-assign]
+        params, blocks = list(copy.parameters()), repeated_blocks(copy)
+        slots, is_by_element = _optimizer_slots(copy, notes) if training else ({}, True)
+        trained = [param for param in params if param.requires_grad and training]
+        activations, layers = {}, list[int]()
+        with fake:
+            with suppress(DSZeroError):
+                layers = [sum(param.numel() for param in parameters_in(layer)) for layer in layers_of(copy)]
+            if training:
+                batch = apply_to_collection(batch, Tensor, lambda each: make(each.shape, each.dtype))
+                activations = _activations(copy, batch, precision, on_gpu, notes)
+    optimizer = sum(4 * p.numel() * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained)
+    sizes = [param.numel() for param in params]
+    profile = Profile(
+        state=StateBytes(weight_bytes(params), weight_bytes(trained), optimizer),
+        parameters=sum(sizes),
+        largest=max(sizes, default=0),
+        small=sum(size for size in sizes if size <= PERSISTENCE_THRESHOLD),
+        buffers=sum(buffer.nbytes for buffer in copy.buffers()),
+        activations=activations,
+        has_blocks=bool(blocks) and training,
+        layers=tuple(layers) if module.automatic_optimization else (),
+        rows=rows_of(batch, is_split=False),
+        accumulation=accumulation,
+        is_by_element=is_by_element,
+    )
+    return profile, tuple(notes)
+
+
+def _optimizer_slots(module: LightningModule, notes: list[str]) -> tuple[dict[Tensor, int], bool]:
+    """How many tensors of its size the optimizers keep for each parameter, and whether they work element by element."""
+    # A DeepSpeed config's `optimizer` section lends a `configure_optimizers` that is bound to the original.
+    if "configure_optimizers" not in vars(module) and is_overridden("configure_optimizers", module):
+        try:
+            optimizers, probes = _init_optimizers_and_lr_schedulers(module)[0], Probes(_HOST)
+            slots = {param: probes.slots(each) for each in optimizers for param in parameters_of(each)}
+            return slots, all(probe.by_element for each in optimizers for probe in probes.of(each))
+        except Exception as error:
+            notes.append(f"configure_optimizers failed without a run ({_cause(error)}), so Adam is assumed.")
+    return dict.fromkeys(module.parameters(), _ADAMS_SLOTS), True
+
+
+def _activations(
+    module: LightningModule, batch: Any, precision: str, on_gpu: bool, notes: list[str]
+) -> dict[bool, Activations]:
+    def step() -> None:
+        with torch.autocast("cpu", _AUTOCAST.get(precision), enabled=precision in _AUTOCAST):
+            ready = module.on_after_batch_transfer(module.on_before_batch_transfer(batch, 0), 0)
+            output = module.training_step(*[ready, 0][: len(inspect.signature(module.training_step).parameters)])
+        (output["loss"] if isinstance(output, Mapping) else output).backward()  # type: ignore[union-attr]
+
+    blocks, cause = repeated_blocks(module), "there is no batch" if batch is None else "optimization is manual"
+    if batch is not None and module.automatic_optimization:
+        try:
+            with _as_on_the_device(on_gpu), torch.enable_grad():
+                found = {False: trace(module, blocks, step)}
+                with recomputing(blocks):
+                    return {**found, True: trace(module, blocks, step)} if blocks else found
+        except Exception as error:  # Such as for shapes that depend on the data.
+            cause = f"the step needs real values ({_cause(error)})"
+    notes.append(f"Activations are not known, since {cause}. Half of the device is kept free for them.")
+    return {}
+
+
+@contextmanager
+def _as_on_the_device(on_gpu: bool) -> Iterator[None]:
+    attend = F.scaled_dot_product_attention
+
+    @functools.wraps(attend)
+    def without_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Tensor:
+        return attend(*args, **kwargs)
+
+    with ExitStack() as scope:
+        # A metric's checks read values, and its memory does not count.
+        scope.enter_context(mock.patch.object(Metric, "forward", lambda *_, **__: torch.zeros(())))
+        if on_gpu:  # With dropout the CPU's kernel keeps all attention weights, and a GPU's does not.
+            scope.enter_context(mock.patch.object(F, "scaled_dot_product_attention", without_dropout))
+        yield
+
+
+def _idle_trainer() -> Trainer:
+    """For a `configure_optimizers` that asks how many steps there will be."""
+    return Trainer(accelerator="cpu", devices=1, max_steps=1000, max_epochs=-1, barebones=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    level, rank = logging.root.manager.disable, getattr(rank_zero_only, "rank", 0)
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+        rank_zero_only.rank = rank  # A new Trainer sets it.
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:100]}"

@@ -1,0 +1,111 @@
+"""What the benchmark measures of the planner and of sharded construction, on each rank."""
+
+import gc
+import threading
+
+import lightning as L
+import torch
+import torch.distributed as dist
+
+import dszero
+from dszero.recipes import GPT
+from tests.benchmarks.measures import SIZES, memory, on_gpu
+from tests.support.decoders import Decoder, tiny
+from tests.support.memory import LiveBytes
+from tests.support.training import fit, hooks, trainer_for
+
+LLAMAS = {
+    "12M": {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 8, "vocab_size": 12_000},
+    "120M": {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "vocab_size": 30_000},
+}
+
+
+class Llama(Decoder):
+    def __init__(self, size):
+        super().__init__(tiny("llama", **LLAMAS[size], tie_word_embeddings=False))
+
+    def training_step(self, batch):
+        return self.model(input_ids=batch, labels=batch, use_cache=False).loss
+
+
+FAMILIES = {"GPT": lambda size: GPT(**SIZES[size], context=128), "Llama": Llama}
+
+
+def predicted_and_measured(make, stage, precision, shape=(4, 128), settings=None):
+    """Each as the bytes of state, and the peak of live tensors in the second step."""
+    gc.collect()
+    data, live, measured = torch.randint(256, (2, *shape)), LiveBytes(), {}
+    options = {"devices": dist.get_world_size(), "precision": precision, "device_memory": "1TB" if on_gpu() else None}
+    arguments = {"stage": stage, **(settings or {})}
+    (predicted,) = (
+        each for each in dszero.plan(make(), data[0], **options).candidates if each.choice.arguments() == arguments
+    )
+
+    def start(*_):
+        live.peak = 0
+
+    def end(trainer, module, *_):
+        measured.update(state=sum(dszero.tensors.state_bytes(module, trainer.optimizers).values()), peak=live.peak)
+
+    gc.collect()
+    with live:
+        callback = hooks(on_train_batch_start=start, on_train_batch_end=end)
+        fit(
+            stage,
+            make(),
+            settings,
+            data=data,
+            precision=precision,
+            max_epochs=1,
+            limit_val_batches=0,
+            callbacks=[callback],
+        )
+    state = predicted.weights + predicted.gradients + predicted.optimizer
+    return (state, predicted.device), (measured["state"], measured["peak"])
+
+
+def accuracy(family, size, stage, precision):
+    return predicted_and_measured(lambda: FAMILIES[family](size), stage, precision)
+
+
+class Large(L.LightningModule):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def configure_model(self):
+        from transformers import AutoModelForCausalLM
+
+        self.model = AutoModelForCausalLM.from_pretrained(self.folder) if self.folder else large()
+
+
+def large():
+    sizes = {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 18, "vocab_size": 16_000}
+    return tiny("llama", **sizes, num_attention_heads=12, num_key_value_heads=4, tie_word_embeddings=False)
+
+
+def save_large(folder):
+    if dist.get_rank() == 0:
+        large().save_pretrained(folder)
+
+
+def construction_peak(folder):
+    """Over the model's weights: the peak above the idle process, until the model is built and partitioned."""
+    tiny("llama")  # The imports belong to the idle process.
+    gc.collect()
+    done, model = threading.Event(), Large(folder)
+    idle = peak = memory()
+
+    def sample():
+        nonlocal peak
+        while not done.wait(0.001):
+            peak = max(peak, memory())
+
+    (thread := threading.Thread(target=sample)).start()
+    trainer = trainer_for(3, callbacks=[hooks(on_predict_start=lambda *_: done.set())])
+    model.predict_step = lambda batch: None
+    model.on_predict_end = lambda: sizes.append(sum(4 * dszero.tensors.shape(p).numel() for p in model.parameters()))
+    sizes = []
+    trainer.predict(model, [torch.zeros(1)], return_predictions=False)
+    thread.join()
+    return (peak - idle) / sizes[0]
