@@ -41,11 +41,16 @@ def predicted_and_measured(make, stage, precision, shape=(4, 128), settings=None
         each for each in dszero.plan(make(), data[0], **options).candidates if each.choice.arguments() == arguments
     )
 
-    def start(*_):
-        live.peak = 0
+    def start(trainer, module, *_):
+        live.peak, whole = 0, {}
+        for param in module.parameters() if stage == 1 else ():  # Its gradients are whole until backward ends.
+            param.register_post_accumulate_grad_hook(lambda each: whole.update({each: each.grad.nbytes}))
+        measured.update(whole=whole)
 
     def end(trainer, module, *_):
-        measured.update(state=sum(dszero.tensors.state_bytes(module, trainer.optimizers).values()), peak=live.peak)
+        held = dszero.tensors.state_bytes(module, trainer.optimizers)
+        held["gradients"] = max(held["gradients"], sum(measured["whole"].values()))
+        measured.update(state=sum(held.values()), peak=live.peak)
 
     gc.collect()
     with live:

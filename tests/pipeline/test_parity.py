@@ -137,6 +137,22 @@ class FrozenStart(Stack):
         nn.ModuleList([self.embed, *self.blocks[:2]]).requires_grad_(False)
 
 
+class Encoder(Stack):
+    def __init__(self):
+        super().__init__(nn.Identity)
+        self.narrow = nn.Linear(WIDTH, 8)
+        self.blocks = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 2)
+        self.head = nn.Linear(8, WORDS)
+
+    def pipeline_layers(self):
+        return [self.embed, self.narrow, *self.blocks.layers, self.head]
+
+    def forward(self, tokens):
+        x = self.narrow(self.embed(torch.stack([tokens, tokens // 2], 1)))
+        padding = torch.stack([tokens < 0, tokens % 2 == 0], 1)
+        return self.head(self.blocks(x, src_key_padding_mask=padding)[:, 0])
+
+
 class OneSequential(Stack):
     def __init__(self):
         super(Net, self).__init__()
@@ -152,7 +168,7 @@ class OneSequential(Stack):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    "make", [Residual, WithAuxiliaryLoss, TwoArguments, SharedAndUnused, FrozenStart, OneSequential]
+    "make", [Residual, WithAuxiliaryLoss, TwoArguments, SharedAndUnused, FrozenStart, Encoder, OneSequential]
 )
 def test_wiring(make):
     assert_trains_as_one_device(piped(partition=[3], micro_batches=3), make, max_epochs=1, validate=True)

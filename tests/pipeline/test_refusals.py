@@ -1,5 +1,6 @@
 """What a pipeline cannot run right raises on every rank, and leaves the weights as they were."""
 
+import math
 import re
 
 import pytest
@@ -92,6 +93,10 @@ CASES = {
     "Stack.backward would not run": stack(backward=lambda self, loss: loss.backward()),
     "Move the call to a hook": stack(loss=lambda m, batch: Net.loss(m, batch) + dszero.tensors.norm(m, "weight")),
     "neither a mean nor a sum": criterion(lambda logits, labels: F.cross_entropy(logits, labels).sqrt()),
+    "is neither a mean": criterion(lambda logits, labels: torch.norm(logits)),
+    "may or may not grow": criterion(lambda logits, labels: logits.square().sum() / (logits.numel() * math.log(2))),
+    "scaled by a number": criterion(lambda logits, labels: logits.square().sum() / 2),
+    "is scaled by a": criterion(lambda logits, labels: logits.square().sum() / torch.tensor(50.0)),
     "adds a sum to a mean": criterion(lambda logits, labels: F.cross_entropy(logits, labels) + logits.sum()),
     "adds means over different counts": criterion(lambda x, y: F.cross_entropy(x, uneven(y)) + x.square().mean()),
     "pipeline_weight returned -1": stack(pipeline_weight=lambda self, batch: -1),
@@ -106,6 +111,16 @@ def test_a_module_that_a_pipeline_cannot_train(message):
     with pytest.raises(dszero.ConfigError, match=re.escape(message)):
         fit_as(piped(partition=[3]), model)
     assert_close(dict(model.named_parameters()), dict(CASES[message]().named_parameters()), 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("layer", ["embed", "head"])
+def test_any_error_of_one_stage_reaches_the_other(layer):
+    model = Stack()
+    model.get_submodule(layer).forward = lambda _: 1 / 0
+    is_own = dist.get_rank() == (layer == "head")
+    with pytest.raises(ZeroDivisionError if is_own else dszero.DSZeroError, match="division by zero"):
+        fit_as(piped(), model)
 
 
 @pytest.mark.ranks(4)

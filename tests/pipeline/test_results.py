@@ -33,7 +33,17 @@ def masked_mean(logits, labels):
     return (F.cross_entropy(logits, labels, reduction="none") * counted).sum() / counted.sum()
 
 
+def each_of(logits, labels):
+    return F.cross_entropy(logits, uneven(labels), reduction="none")
+
+
 LOSSES = {
+    "mean of row sums": lambda logits, labels: (logits.square().sum(1) / (labels % 3 + 1)).mean() / 1000,
+    "count as a number": lambda x, y: each_of(x, y).sum() / ((uneven(y) >= 0).sum().item() + 1e-8),
+    "clamped count": lambda x, y: each_of(x, y).sum() / (uneven(y) >= 0).sum().clamp(min=1),
+    "times a share": lambda logits, labels: 0.1 * (logits.square().sum() * (1 / logits.numel())),
+    "without NaN": lambda logits, labels: F.cross_entropy(logits, uneven(labels)).nan_to_num(),
+    "mean of the finite": lambda x, y: each_of(x, y).masked_fill(uneven(y) < 0, torch.nan).nanmean(),
     "ignored labels": lambda logits, labels: 2 * F.cross_entropy(logits, uneven(labels)),
     "class weights": lambda logits, y: F.cross_entropy(logits, y, torch.arange(len(logits[0])).to(logits) % 7 + 1),
     "masked mean": masked_mean,
@@ -51,7 +61,7 @@ class WithLoss(Stack):
 
     def loss(self, batch):
         loss = self.criterion(self(batch[0]), batch[1])
-        self.log("as_a_number", loss.item() / 100 if self.criterion is LOSSES["two means"] else loss / 100)
+        self.log("as_a_number", (loss / 100).item())
         return loss
 
     def validation_step(self, batch, batch_idx):
@@ -78,6 +88,47 @@ def test_the_user_may_supply_the_weight():
     assert_trains_as_one_device(piped(), Weighted, max_epochs=1, validate=True)
 
 
+@pytest.mark.ranks(2)
+def test_the_user_may_say_that_the_losses_add_up():
+    class Summing(Stack):
+        def loss(self, batch):
+            return F.cross_entropy(self(batch[0]), batch[1], reduction="sum") / self.head.out_features * 100
+
+        def pipeline_weight(self, batch):
+            return "sum"
+
+    assert_trains_as_one_device(piped(), Summing, max_epochs=1, validate=True)
+
+
+class Reporting(Stack):
+    def predict_step(self, batch, batch_idx):
+        labels = batch[1] % 2
+        before = {"counted": labels.sum(), "largest": batch[0].max(), "count": (labels > 0).sum().item()}
+        logits = self(batch[0])[:, :2]
+        loss, right = F.cross_entropy(logits, labels), logits.argmax(-1) == labels
+        return {
+            **before,
+            "right": right.sum().item(),
+            "rows": len(labels),
+            "total": loss * len(labels),
+            "total as a number": loss.item() * len(labels),
+            "percent": right.float().sum(0, keepdim=True).mul_(100 / len(labels)),
+            "accuracy": torchmetrics.functional.accuracy(logits, labels, "multiclass", num_classes=2) * 100,
+            "extreme": logits.abs().amax(),
+            "classes": torch.bincount(labels, minlength=2),
+            "squeezed": [logits[:, :1].squeeze().sigmoid(), logits.squeeze()],
+            "per row": logits.sum(1),
+        }
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("micro_batches", [3, 8, 12])
+def test_a_steps_outputs_are_the_whole_batchs(micro_batches):
+    layouts = (piped(micro_batches=micro_batches), ALONE)
+    outputs = (trainer_of(layout).predict(Reporting(), loader_of(layout)) for layout in layouts)
+    torch.testing.assert_close(*outputs, atol=1e-5, rtol=1e-6)
+
+
 class Logging(Stack):
     def __init__(self):
         super().__init__()
@@ -88,6 +139,8 @@ class Logging(Stack):
         self.ranking = torchmetrics.MetricCollection(
             [torchmetrics.AUROC("binary"), torchmetrics.AveragePrecision("binary")]
         )
+
+        self.square = torchmetrics.MeanSquaredError()
 
     def forward(self, tokens):
         x = self.embed(tokens)
@@ -105,6 +158,7 @@ class Logging(Stack):
         self.log("rows", len(labels), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
         self.ranking.update(logits[:, 0].detach().sigmoid(), labels % 2)
         self.count.update(len(labels))
+        self.log("square", self.square(logits[:, 0], logits[:, 1]), sync_dist=True)
         return {
             "loss": loss + 0.1 * extra,
             "logits": logits.detach(),

@@ -1,5 +1,7 @@
 """A model that is built in `configure_model` is never whole on a rank."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
@@ -61,7 +63,8 @@ def test_it_trains_as_rank_0s_model_does(layout):
 def test_a_rank_holds_little_more_than_its_share_at_any_time(layout):
     class Even(Late):
         def configure_model(self):
-            self.net = nn.Sequential(*(nn.Linear(257, 257) for _ in range(40)))
+            self.net = nn.Sequential(*(nn.Linear(257, 257) for _ in range(20)))
+            self.net.extend([copy.deepcopy(self.net[0]) for _ in range(20)])
             self.apply(lambda layer: isinstance(layer, nn.Linear) and nn.init.normal_(layer.weight, std=0.05))
 
         def predict_step(self, batch):

@@ -24,6 +24,8 @@ class Activations:
     """At the moment when they and the gradients so far are most."""
     crossing: int = 0
     """What a block returns."""
+    of_backward: int = 0
+    """How much of `alone` comes only with the backward."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +128,9 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
     here, buffers = places["device"], _buffers(profile, choice, state, replicas)
     # Until `zero_grad`, a step's reduced gradients lie beside the next forward's activations.
     reduced = 0 if choice.optimizer != "none" else state.gradients // (replicas if choice.stage else 1)
-    peaks = [activations.alone + reduced]
+    peaks = [activations.alone - activations.of_backward + reduced, activations.alone + reduced * (choice.stage == 3)]
+    if choice.stage == 2:
+        peaks.append(min(activations.with_gradients, activations.alone + reduced))
     if choice.stage < 2:
         peaks += [activations.with_gradients, state.gradients + reduced * choice.stage]
     if profile.accumulation > 1 and choice.stage < 3:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 from weakref import WeakKeyDictionary
 
 import torch
@@ -59,9 +60,20 @@ class Construction(TorchFunctionMode):
     def running(self, module: nn.Module) -> Iterator[None]:
         """The scope in which `module` is built. Follow it with `finish`."""
         hook = nn.modules.module.register_module_parameter_registration_hook(self._on_registration)
+        deep_copy = nn.Parameter.__deepcopy__
+
+        def tracked_copy(param: nn.Parameter, memo: Any) -> nn.Parameter:
+            """Such a copy is never registered, and `nn.TransformerEncoder` makes its layers so."""
+            self._on_registration(module, "", copy := deep_copy(param, memo))
+            return copy
+
         try:
-            # Else `from_pretrained` reads all weights ahead, on threads that this mode does not see.
-            with environment("HF_DEACTIVATE_ASYNC_LOAD", "1"), self:
+            with (
+                # Else `from_pretrained` reads all weights ahead, on threads that this mode does not see.
+                environment("HF_DEACTIVATE_ASYNC_LOAD", "1"),
+                mock.patch.object(nn.Parameter, "__deepcopy__", tracked_copy),
+                self,
+            ):
                 yield
             self._agree(_END)
         except BaseException:

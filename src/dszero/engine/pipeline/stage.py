@@ -7,7 +7,7 @@ input is what crosses next. Masks, positions and labels come from the batch, whi
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
@@ -32,9 +32,7 @@ class Step(Protocol):
     def run(self, index: int) -> Tensor | None:
         """Returns what to differentiate, if anything."""
 
-    def before_last_layer(self) -> None: ...
-
-    def after_last_layer(self) -> None: ...
+    def in_layer(self, is_last: bool) -> AbstractContextManager[None]: ...
 
 
 @dataclass
@@ -67,7 +65,7 @@ class Stage:
     ) -> None:
         self.plan, self.step, self.micro_batches, self.training = plan, step, micro_batches, training
         self.device, self.seed = device, seed
-        self.failure: PipelineError | None = None
+        self.failure: Exception | None = None
         self.is_cut_short = False
         """Whether this stage or an earlier one has failed."""
         self._audits, self._index = audit, -1
@@ -77,6 +75,9 @@ class Stage:
     def intercepting(self) -> Iterator[None]:
         with ExitStack() as scope:
             scope.enter_context(draws.own_generators(self.device))
+            # In evaluation, torch's transformer would pass nested tensors between its layers.
+            scope.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
             for module in self.plan.places:
                 call = functools.partial(self._call, module, module.forward)
                 scope.enter_context(method_replaced(module, "forward", call))
@@ -103,7 +104,7 @@ class Stage:
         self._pass = current = _Pass(self, self._index, received, audit)
         try:
             return current.run()
-        except PipelineError as error:
+        except Exception as error:
             self.failure = error
             return Crossing()
         finally:
@@ -117,7 +118,7 @@ class Stage:
         try:
             if roots and not self.failure:
                 torch.autograd.backward([each for each, _ in roots], [grad for _, grad in roots])
-        except PipelineError as error:  # A checkpoint that spans a cut recomputes a layer of another stage.
+        except Exception as error:
             self.failure = error
 
 
@@ -181,12 +182,9 @@ class _Pass:
             args, kwargs = self._enter(module, args, kwargs)
         name = self.plan.names[module]
         require_values((args, kwargs), f"is passed to {name}")
-        is_last = layer == len(self.plan.layers) - 1
-        if is_last:
-            self.stage.step.before_last_layer()
         call, self.is_inside_layer = Call(name), True
         try:
-            with ExitStack() as scope:
+            with self.stage.step.in_layer(layer == len(self.plan.layers) - 1), ExitStack() as scope:
                 if not self.plan.mesh.is_last:
                     scope.enter_context(call.noting_hooks(module))
                 if self.audit:
@@ -195,9 +193,7 @@ class _Pass:
         finally:
             self.is_inside_layer = False
         self._calls.append(call)
-        if is_last:
-            self.stage.step.after_last_layer()
-        elif not self.plan.mesh.is_last:
+        if not self.plan.mesh.is_last:
             call.result = Outline.of(result)
             self._returned = [(leaf, _version(leaf)) for leaf in tree_leaves(result)]
             if self.audit:

@@ -11,7 +11,7 @@ from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedt
 from torch import Tensor
 
 from dszero.errors import PipelineError, some
-from dszero.trainer.pipeline.reductions import Scalar, combine
+from dszero.trainer.pipeline.combining import Reduced, combine
 
 _ARRAYS = (Tensor, np.ndarray)
 
@@ -42,8 +42,10 @@ def split(batch: Any, bounds: Sequence[int]) -> list[Any]:
 
 def join(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
     """Rows are put end to end, and each scalar becomes the whole batch's."""
+    if not all(isinstance(each, Reduced) for each in outputs):  # Those of one row may have lost its dimension.
+        outputs = [each.value.unsqueeze(0) if _is_lone_row(each) else each for each in outputs]
     first = outputs[0]
-    if isinstance(first, Scalar):
+    if isinstance(first, Reduced):
         return combine(outputs, rows)
     if isinstance(first, list) and list(map(len, outputs)) == list(rows) and _are_rows(outputs):
         return [join([item], [1]) for output in outputs for item in output]
@@ -53,7 +55,8 @@ def join(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
             raise PipelineError("The step's output has other entries for each micro-batch. Return the same for all.")
         return _rebuilt(first, [join(column, rows) for column in zip(*each, strict=True)])
     if not isinstance(first, _ARRAYS) or len(outputs) == 1:
-        return first
+        is_partial = type(first).__module__ == "transformers.cache_utils"  # It has only the last stage's layers.
+        return None if is_partial else first
     if any(output.shape[1:] != first.shape[1:] for output in outputs):
         shapes = some(str(tuple(output.shape)) for output in outputs)
         raise PipelineError(f"The step returns {shapes} for its micro-batches, which cannot be joined. Pad them.")
@@ -67,6 +70,10 @@ def mapped(node: Any, change: Any) -> Any:
     return change(node) if children is None else _rebuilt(node, [mapped(child, change) for child in children])
 
 
+def _is_lone_row(output: Any) -> bool:
+    return isinstance(output, Reduced) and output.leading.kind == "row"
+
+
 def _are_rows(lists: Sequence[list[Any]]) -> bool:
     """`[logits, labels]` for micro-batches of two rows looks like a list with an entry for each row."""
     arrays = [(leaf, len(each)) for each in lists for leaf in each if isinstance(leaf, _ARRAYS)]
@@ -77,11 +84,11 @@ def _children(node: Any) -> list[Any] | None:
     """None for what is no container, and for a list with no tensors in it, which has an entry for each row."""
     if isinstance(node, Mapping):
         return list(node.values())
-    if is_dataclass_instance(node) and not isinstance(node, Scalar):
+    if is_dataclass_instance(node) and not isinstance(node, Reduced):
         return [getattr(node, field.name) for field in dataclasses.fields(node) if field.init]
     if isinstance(node, list | tuple):
         leaves = (leaf for child in node for leaf in _leaves(child))
-        return list(node) if any(isinstance(leaf, (*_ARRAYS, Scalar)) for leaf in leaves) else None
+        return list(node) if any(isinstance(leaf, (*_ARRAYS, Reduced)) for leaf in leaves) else None
     return None
 
 

@@ -12,8 +12,8 @@ from torchmetrics import Metric
 
 from dszero.engine.pipeline.placeholder import Placeholder
 from dszero.errors import PipelineError
+from dszero.trainer.pipeline.combining import Reduced, Term, combine
 from dszero.trainer.pipeline.metrics import Metrics
-from dszero.trainer.pipeline.reductions import Scalar, Term, combine
 
 _SIGNATURE = inspect.signature(LightningModule.log)
 Key = tuple[str, int]
@@ -65,14 +65,14 @@ class Logs:
                 values = [_over(value, size) for value, size in zip(values, sizes, strict=True)]
         if source is not None:
             return Entry(options, self._metrics.by_name[source]._forward_cache)
-        if not all(isinstance(value, Scalar) for value in values):  # Lightning will say what is wrong with it.
+        if not all(isinstance(value, Reduced) for value in values):  # Lightning will say what is wrong with it.
             return Entry(options, first.value, first.metric, first.origin)
         reduction = options.get("reduce_fx", "mean")
         return Entry(options, combine(values, rows, getattr(reduction, "__name__", reduction)))
 
 
 def _over(value: Any, count: Any) -> Any:
-    return Scalar(value.value, value.terms or (Term("mean", count),)) if isinstance(value, Scalar) else value
+    return Reduced(value.value, value.terms or (Term("mean", count),)) if isinstance(value, Reduced) else value
 
 
 def repeat_logs(module: LightningModule, metrics: Metrics, of_stages: Sequence[Mapping[Key, Entry]]) -> None:

@@ -6,8 +6,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import torch
 import torchmetrics.metric
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torchmetrics import Metric
 
 from dszero.engine.mesh import Mesh
@@ -40,6 +42,8 @@ class Metrics:
         self.by_name = dict(_named_metrics(self._module))
         self._before = {name: (each._update_count, _lengths(each)) for name, each in self.by_name.items()}
         self._called: dict[str, Metric] = {}
+        for twin in self._twins.values():
+            twin.reset()
         with ExitStack() as scope:
             for name, metric in self.by_name.items() if is_split else ():
                 if not any(isinstance(child, Metric) for child in metric.children()):
@@ -47,17 +51,22 @@ class Metrics:
             yield
         for name, twin in self._called.items():
             self.by_name[name]._forward_cache = twin.compute()
-            twin.reset()
 
     def _repeater(self, name: str) -> Any:
         """A metric's value for the batch is no mean of those for its parts, so a twin sees all of them."""
 
         def repeat(metric: Metric, args: Any, kwargs: Any, _: Any) -> None:
             if type(self._twins.get(name)) is not type(metric):
-                self._twins[name] = twin = copy.deepcopy(metric)
+                held = [getattr(metric, key) for key in (*metric._defaults, "_forward_cache", "_computed")]
+                without_graphs = {
+                    id(each): each.detach().clone() for each in tree_leaves(held) if isinstance(each, Tensor)
+                }
+                self._twins[name] = twin = copy.deepcopy(metric, without_graphs)
                 twin.reset()
                 twin.sync_on_compute = twin._to_sync = metric.dist_sync_on_step
-            self._called.setdefault(name, self._twins[name]).update(*args, **kwargs)
+            with torch.no_grad():
+                args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+                self._called.setdefault(name, self._twins[name]).update(*args, **kwargs)
 
         return repeat
 

@@ -28,11 +28,11 @@ from dszero.engine.pipeline.engine import StagedEngine
 from dszero.engine.pipeline.plan import Plan
 from dszero.engine.pipeline.stage import Stage
 from dszero.engine.view import ShardView
-from dszero.errors import PipelineError
+from dszero.errors import DSZeroError, PipelineError
 from dszero.trainer.pipeline import batches, checks
+from dszero.trainer.pipeline.combining import Index
 from dszero.trainer.pipeline.logs import Entry, Key, repeat_logs
 from dszero.trainer.pipeline.metrics import Changes, Metrics, syncing_across_replicas
-from dszero.trainer.pipeline.reductions import Index
 from dszero.trainer.pipeline.step import MicroSteps
 from dszero.trainer.run import Run
 
@@ -43,7 +43,7 @@ _BATCHES_AN_AUDIT = 100
 class _Report:
     """What a stage tells the others of its pipeline at the end of a batch."""
 
-    failure: PipelineError | None = None
+    failure: DSZeroError | None = None
     logs: dict[Key, Entry] = field(default_factory=dict)
     metrics: Changes = field(default_factory=dict)
     output: Any = None
@@ -113,19 +113,25 @@ class PipelineRun(Run):
         self.before_step()
         if self._hooks_may_edit_batch():
             batch = self.share_batch(batch)
-        began, report = time.perf_counter(), _Report()
+        began, computed, failure = time.perf_counter(), 0.0, None
         try:
             steps, count = self._split(lambda part: step(part, *map(Index, rest), **kwargs), batch)
-        except PipelineError as error:  # All stages of this pipeline raise it, but other replicas may not.
-            report.failure, computed = error, 0.0
-        else:
             audit = training and self._batches % _BATCHES_AN_AUDIT == 0
             self._batches += training
             stage = Stage(self.plan, steps, count, self.device, self._seed, training, audit)
             with self._in_micro_batches(count):
                 computed = engine.run(stage)
-            report = _Report(stage.failure) if stage.failure else self._report(steps, stage)
-        return self._conclude(engine, report, computed, time.perf_counter() - began)
+                if stage.failure:
+                    raise stage.failure
+            report = self._report(steps, stage)
+        except PipelineError as error:
+            report = _Report(error)
+        except Exception as error:
+            failure, cause = error, f"{type(error).__name__}: {error}"
+            report = _Report(
+                DSZeroError(f"Stage {self.mesh.stage} of the pipeline, on rank {self.mesh.rank}, raised {cause}")
+            )
+        return self._conclude(engine, report, failure, computed, time.perf_counter() - began)
 
     def _hooks_may_edit_batch(self) -> bool:
         assert self.trainer.state.stage is not None
@@ -160,14 +166,13 @@ class PipelineRun(Run):
 
     def _report(self, steps: MicroSteps, stage: Stage) -> _Report:
         report = _Report(None, steps.logs.entries(), self._metrics.changes())
-        try:
-            if self.mesh.is_last and not stage.is_cut_short:
-                report.output, report.correction = steps.output(), steps.correction() if stage.training else 1.0
-        except PipelineError as error:
-            return _Report(error)
+        if self.mesh.is_last and not stage.is_cut_short:
+            report.output, report.correction = steps.output(), steps.correction() if stage.training else 1.0
         return report
 
-    def _conclude(self, engine: StagedEngine, own: _Report, computed: float, elapsed: float) -> Any:
+    def _conclude(
+        self, engine: StagedEngine, own: _Report, own_error: Exception | None, computed: float, elapsed: float
+    ) -> Any:
         """Bring every stage to where it would be, had it run the whole step."""
         mesh, trainer = self.mesh, self.trainer
         has_news = bool(own.failure or own.logs or own.metrics or mesh.is_last)
@@ -179,11 +184,11 @@ class PipelineRun(Run):
         reports = [
             parcels.broadcast(own, mesh, stage, self.device) if has else _Report() for stage, has in enumerate(news)
         ]
-        failure = next((report.failure for report in reports if report.failure), None)
-        if trainer.training and ranks.any_rank(failure is not None):  # The other replicas would wait for gradients.
-            failure = next(filter(None, ranks.from_all(failure)))
-        if failure:
-            raise failure
+        failures = [report.failure for report in reports if report.failure]
+        if trainer.training and ranks.any_rank(bool(failures)):  # The other replicas would wait for gradients.
+            failures = [failure for each in ranks.from_all(failures) for failure in each]
+        if failures:  # After one rank's own error, none may go on to tear down together.
+            raise own_error or min(failures, key=lambda failure: isinstance(failure, PipelineError))
         for report in reports:
             self._metrics.apply(report.metrics)
         repeat_logs(self.module, self._metrics, [report.logs for report in reports])

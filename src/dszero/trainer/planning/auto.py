@@ -53,7 +53,7 @@ def choose(trainer: Trainer, settings: Settings) -> Settings:
 def note_if_out_of_memory(error: BaseException) -> None:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
         note = "dszero: run `dszero plan` or dszero.plan(module, batch) for settings that fit, or use stage='auto'."
-        error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined]
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]
         if sys.version_info < (3, 11):  # It prints no notes.
             print(note, file=sys.stderr)
 

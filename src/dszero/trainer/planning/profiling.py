@@ -97,11 +97,11 @@ def _optimizer_slots(module: LightningModule, notes: list[str]) -> tuple[dict[Te
 def _activations(
     module: LightningModule, batch: Any, precision: str, on_gpu: bool, notes: list[str]
 ) -> dict[bool, Activations]:
-    def step() -> None:
+    def step() -> Any:
         with torch.autocast("cpu", _AUTOCAST.get(precision), enabled=precision in _AUTOCAST):
             ready = module.on_after_batch_transfer(module.on_before_batch_transfer(batch, 0), 0)
             output = module.training_step(*[ready, 0][: len(inspect.signature(module.training_step).parameters)])
-        (output["loss"] if isinstance(output, Mapping) else output).backward()  # type: ignore[union-attr]
+        return output["loss"] if isinstance(output, Mapping) else output
 
     blocks, cause = repeated_blocks(module), "there is no batch" if batch is None else "optimization is manual"
     if batch is not None and module.automatic_optimization:
@@ -147,7 +147,7 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-        rank_zero_only.rank = rank  # A new Trainer sets it.
+        rank_zero_only.rank = rank  # type: ignore[attr-defined]  # A new Trainer sets it.
 
 
 def _cause(error: Exception) -> str:

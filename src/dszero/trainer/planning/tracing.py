@@ -50,8 +50,8 @@ class _Tally(TorchDispatchMode):
         self.crossing = max(self.crossing, sum(each.nbytes for each in tree_leaves(output) if isinstance(each, Tensor)))
 
 
-def trace(module: nn.Module, blocks: Sequence[nn.Module], step: Callable[[], None]) -> Activations:
-    """`step` runs a forward and a backward of `module`, which is fake."""
+def trace(module: nn.Module, blocks: Sequence[nn.Module], step: Callable[[], Tensor]) -> Activations:
+    """`step` returns a loss of `module`, which is fake."""
     tally = _Tally([*module.parameters(), *module.buffers()])
     with ExitStack() as scope:
         for param in (each for each in module.parameters() if each.requires_grad):
@@ -59,6 +59,8 @@ def trace(module: nn.Module, blocks: Sequence[nn.Module], step: Callable[[], Non
         for block in blocks[:1]:
             scope.enter_context(block.register_forward_hook(tally.note_output))
         with tally:
-            step()
+            loss = step()
+            in_forward = tally.peak
+            loss.backward()
     module.zero_grad()
-    return Activations(tally.peak, tally.peak_with_gradients, tally.crossing)
+    return Activations(tally.peak, tally.peak_with_gradients, tally.crossing, tally.peak - in_forward)
