@@ -16,11 +16,13 @@ def before_and_after(output):
     return map(float, re.search(r"([\d.]+) before, ([\d.]+) after", output).groups())
 
 
+@pytest.mark.slow
 def test_gan(tmp_path):
     before, after = before_and_after(python(EXAMPLES / "gan.py", cwd=tmp_path))
     assert before < 0.5 and after == pytest.approx(2, abs=0.5)
 
 
+@pytest.mark.slow
 def test_lora(tmp_path):
     before, after = before_and_after(python(EXAMPLES / "lora.py", cwd=tmp_path))
     assert after < before - 0.3

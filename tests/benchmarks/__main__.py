@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import os
 import subprocess
 import sys
 import tempfile
@@ -11,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.benchmarks import compiling, measures, pipelines, planning
+from tests.benchmarks import comparison, compiling, growth, measures, pipelines, planning
 from tests.support.ranks import Ranks, devices
-from tests.support.training import DDP
 
 
 def checkpoint_speed(ranks, size, stage, folder):
@@ -44,11 +42,21 @@ def checkpoint_memory(ranks, size, stage, folder):
     yield "peak with a full load / without", max(peaks(ckpt_path=folder / "full") / plain), 1.1
 
 
-def steps(ranks, size, stage, _):
+def callbacks(ranks, size, stage, _):
     times = ranks.run(measures.step_times, size, stage)[0]
     yield "GradientMonitor / step", times["GradientMonitor"] / times["step"], 0.05
     yield "ShardedEMA / step", times["ShardedEMA"] / times["step"], 0.03
-    yield "step / DDP's step", times["step"] / ranks.run(measures.step_times, size, DDP)[0]["step"], None
+
+
+def scaling(ranks, size, stage, _):
+    _, base, wide, deep = (
+        np.array(ranks.run(growth.costs, shape, stage)[0])
+        for shape in (growth.BASE, growth.BASE, growth.WIDE, growth.DEEP)
+    )
+    for name, costs in (("wider", wide), ("deeper", deep)):
+        for cost, ratio in zip(("start-up", "step overhead"), costs / base, strict=True):
+            yield f"{cost}, {name} with 10 times the parameters / base", ratio, 10
+    yield "memory after 2,000 more steps / before", max(ranks.run(growth.growth, stage)), 1.01
 
 
 def pipeline(ranks, size, stage, _):
@@ -84,7 +92,8 @@ def construction(ranks, size, stage, folder):
 
 
 PARTS = {
-    part.__name__: part for part in (checkpoint_speed, checkpoint_memory, steps, pipeline, compiled, plan, construction)
+    part.__name__: part
+    for part in (scaling, checkpoint_speed, checkpoint_memory, callbacks, pipeline, compiled, plan, construction)
 }
 STAGES = {"pipeline": [0, 1], "plan": [0, 1, 2, 3]}
 
@@ -109,17 +118,21 @@ def report(part, arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=PARTS)
+    parser.add_argument("--part", choices=["peers", *PARTS])
+    parser.add_argument("--turns", type=int, default=3, help="of each peer")
+    parser.add_argument("--plot", help="a file for the peers' figure")
     parser.add_argument("--sizes", nargs="+", choices=measures.SIZES, default=list(measures.SIZES))
     parser.add_argument("--stages", nargs="+", type=int)
     parser.add_argument("--ranks", type=int, default=min(torch.cuda.device_count(), 2) or 2)
     arguments = parser.parse_args()
-    if arguments.part:
-        if arguments.part in ("checkpoint_memory", "construction"):
-            os.environ["MALLOC_MMAP_THRESHOLD_"] = "1048576"  # Else freed blocks stay in the heap. It slows the steps.
+    if arguments.part == "peers":
+        comparison.report(arguments.ranks, arguments.turns, arguments.plot)
+    elif arguments.part:
+        if arguments.part == "scaling":
+            arguments.sizes = ["3M"]
         if arguments.part == "construction":
             arguments.sizes, arguments.stages, arguments.ranks = ["500M"], [3], 4
         report(arguments.part, arguments)
     else:
-        for part in PARTS:
+        for part in ("peers", *PARTS):
             subprocess.run([sys.executable, "-m", __package__, *sys.argv[1:], "--part", part], check=True)

@@ -1,5 +1,6 @@
 """What the benchmark measures on each rank."""
 
+import ctypes
 import gc
 import os
 import shutil
@@ -15,10 +16,11 @@ import dszero
 from dszero.callbacks import GradientMonitor, ShardedEMA
 from dszero.recipes import GPT
 from dszero.trainer.checkpointing import Checkpoints
-from tests.support.training import DDP, device, fit, hooks
+from tests.support.training import device, fit, hooks
 
 SIZES = {"12M": {"layers": 7, "width": 376, "heads": 4}, "120M": {"layers": 12, "width": 912, "heads": 4}}
 REPEATS = 5
+_M_MMAP_THRESHOLD = -3
 
 
 def set_variable(name, value):
@@ -116,6 +118,31 @@ def memory():
     return info.rss - info.shared + (torch.cuda.memory_allocated() if on_gpu() else 0)
 
 
+class Peak:
+    """Samples the memory every millisecond, which slows the steps a little."""
+
+    def __init__(self, enabled=True):
+        self.idle = self.bytes = memory()
+        self._done, self._thread = threading.Event(), threading.Thread(target=self._sample if enabled else None)
+
+    def _sample(self):
+        while not self._done.wait(0.001):
+            self.bytes = max(self.bytes, memory())
+
+    def __enter__(self):
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._thread.join()
+
+
+def keep_no_freed_blocks():
+    """As `MALLOC_MMAP_THRESHOLD_=1048576` does. Else they stay in glibc's heap. It slows the steps."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+
+
 def peak_of_a_run(size, stage, config=None, save_to=None, ckpt_path=None):
     """Of a short run in a fresh process, from before the model is built."""
 
@@ -124,25 +151,17 @@ def peak_of_a_run(size, stage, config=None, save_to=None, ckpt_path=None):
             trainer.save_checkpoint(save_to, weights_only=False)
             trainer.strategy.wait_for_checkpoint()
 
-    done, peak = threading.Event(), memory()
-
-    def sample():
-        nonlocal peak
-        while not done.wait(0.001):
-            peak = max(peak, memory())
-
-    (thread := threading.Thread(target=sample)).start()
+    keep_no_freed_blocks()
     flags = {"callbacks": [hooks(on_train_batch_end=save)], "ckpt_path": ckpt_path, "max_epochs": 2}
-    train(size, stage, {"checkpoint": config}, **flags)
-    done.set()
-    thread.join()
-    return peak
+    with Peak() as peak:
+        train(size, stage, {"checkpoint": config}, **flags)
+    return peak.bytes
 
 
 def step_times(size, stage):
     """The median time of a step, and of each callback's hooks in a step."""
     steps, shape = (30, (32, 1024)) if on_gpu() else (5 if size == "12M" else 3, (8, 128))
-    callbacks = [] if stage == DDP else [GradientMonitor(every_n_steps=1), ShardedEMA()]
+    callbacks = [GradientMonitor(every_n_steps=1), ShardedEMA()]
     spent, rows, started = {type(callback).__name__: [] for callback in callbacks}, [], []
     for callback in callbacks:
         for hook in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):

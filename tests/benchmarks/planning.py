@@ -1,7 +1,6 @@
 """What the benchmark measures of the planner and of sharded construction, on each rank."""
 
 import gc
-import threading
 
 import lightning as L
 import torch
@@ -9,7 +8,7 @@ import torch.distributed as dist
 
 import dszero
 from dszero.recipes import GPT
-from tests.benchmarks.measures import SIZES, memory, on_gpu
+from tests.benchmarks.measures import SIZES, Peak, keep_no_freed_blocks, on_gpu
 from tests.support.decoders import Decoder, tiny
 from tests.support.memory import LiveBytes
 from tests.support.training import fit, hooks, trainer_for
@@ -98,19 +97,13 @@ def construction_peak(folder):
     """Over the model's weights: the peak above the idle process, until the model is built and partitioned."""
     tiny("llama")  # The imports belong to the idle process.
     gc.collect()
-    done, model = threading.Event(), Large(folder)
-    idle = peak = memory()
+    keep_no_freed_blocks()
+    model, results = Large(folder), []
 
-    def sample():
-        nonlocal peak
-        while not done.wait(0.001):
-            peak = max(peak, memory())
+    def look(*_):
+        results.append((peak.bytes - peak.idle) / sum(4 * dszero.tensors.shape(p).numel() for p in model.parameters()))
 
-    (thread := threading.Thread(target=sample)).start()
-    trainer = trainer_for(3, callbacks=[hooks(on_predict_start=lambda *_: done.set())])
     model.predict_step = lambda batch: None
-    model.on_predict_end = lambda: sizes.append(sum(4 * dszero.tensors.shape(p).numel() for p in model.parameters()))
-    sizes = []
-    trainer.predict(model, [torch.zeros(1)], return_predictions=False)
-    thread.join()
-    return (peak - idle) / sizes[0]
+    with Peak() as peak:
+        trainer_for(3, callbacks=[hooks(on_predict_start=look)]).predict(model, [torch.zeros(1)])
+    return results[0]

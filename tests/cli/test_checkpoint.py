@@ -91,6 +91,7 @@ def train_with_the_stock_strategy(stage, folder):
         trainer.fit(Counting(), loader(stage))
 
 
+@pytest.mark.slow
 def test_a_project_on_the_stock_strategy_moves_over(on_ranks, tmp_path):
     expected = on_ranks(2, train, DDP)[0][:3]
     stock_ranks = Ranks(2)  # That strategy changes the process for good.

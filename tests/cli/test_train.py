@@ -39,6 +39,7 @@ def named(kind, output):
     return Path(re.search(rf"^{kind}: +(.+)$", output, re.MULTILINE)[1])
 
 
+@pytest.mark.slow
 def test_the_default_run_with_every_callback(tmp_path):
     callbacks = "callbacks=[gradient_monitor,overflow_monitor,memory_monitor,sharded_ema,learning_rate_monitor]"
     overrides = [
@@ -63,6 +64,7 @@ def test_the_default_run_with_every_callback(tmp_path):
     assert {"val_loss", "grad_norm/total", "skipped_steps", "memory/step/host_peak", "lr-AdamW/pg1"} <= columns
 
 
+@pytest.mark.slow
 def test_classes_of_the_users_own(tmp_path):
     (tmp_path / "mine.py").write_text(OWN_CLASSES)
     overrides = ["model._target_=mine.Model", "model.size=5", "data._target_=mine.Data", "trainer.max_steps=3"]
@@ -70,6 +72,7 @@ def test_classes_of_the_users_own(tmp_path):
     assert torch.load(named("Checkpoint", output))["state_dict"].keys() == {"layer.weight", "layer.bias"}
 
 
+@pytest.mark.slow
 def test_an_error_on_all_ranks_is_shown_once_without_a_traceback(tmp_path):
     overrides = [
         "strategy.deepspeed.gradient_clipping=1.0",

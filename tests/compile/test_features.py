@@ -55,6 +55,7 @@ def test_what_the_user_has_compiled_keeps_its_names_and_trains(how, stage, setti
     assert_close(list(model.state_dict().values()), list(expected.state_dict().values()))
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_hugging_face_decoder_with_changing_lengths(stage):
@@ -150,10 +151,11 @@ def test_stage_3_names_a_weight_that_eager_code_reaches_past_its_module():
     class Sneaking(nn.Linear):
         @torch.compiler.disable
         def forward(self, x):
-            return x + sum(param.sum() for param in self.parameters())
+            return x + self.listed[0].sum()
 
     model = Net()
     model.frozen = Sneaking(7, 5, bias=False)
+    model.frozen.listed = [model.frozen.weight]
     with pytest.raises(dszero.ShardError, match=r"used frozen\.weight past its module.*compile\.method='torch'"):
         fit(3, model, DEEP)
 
@@ -180,6 +182,7 @@ def test_stage_3_keeps_no_weight_whole_from_the_forward_to_the_backward(settings
     assert (model.whole, model.alive) == ([], 0), (model.whole, model.alive)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("stage", "precision"), [(1, "bf16-mixed"), (3, "bf16-mixed"), (2, "bf16-true"), (3, "16-true")]

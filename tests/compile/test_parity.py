@@ -45,6 +45,7 @@ def test_activation_checkpointing(stage, settings):
     assert report["breaks"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize(("stage", "settings"), [(2, DEEP), (3, DEEP), (3, TORCH)])
 def test_a_module_without_blocks_has_its_children_compiled(stage, settings):

@@ -51,5 +51,5 @@ def test_prefetching_and_kept_weights_train_right(backend):
         if device().type == "cpu":
             cpu_that_can_be_profiled(scope)
         flags = {"max_epochs": 4, "validate": True, "callbacks": lambda: [ShardedEMA(0.5)]}
-        assert_trains_as_eager_ddp(3, settings, "tied", "twice", "eager use", accumulate_grad_batches=2, **flags)
+        assert_trains_as_eager_ddp(3, settings, "tied", "twice", "late lone shape", accumulate_grad_batches=2, **flags)
     assert "prefetch_params_fused.default" in seen

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ from tests.support.training import (
 )
 
 ON_HOST = [(1, "cpu", "none"), (2, "cpu", "none"), (3, "cpu", "none"), (3, "none", "cpu"), (3, "cpu", "cpu")]
-ON_DISK = [(3, "nvme", "none"), (3, "cpu", "nvme"), (3, "nvme", "nvme")]
+ON_DISK = [(3, "nvme", "none"), (3, "none", "nvme"), (3, "cpu", "nvme"), (3, "nvme", "nvme")]
 every_offload = pytest.mark.parametrize(
     ("stage", "optimizer", "parameters"), [*ON_HOST, *(pytest.param(*each, marks=pytest.mark.slow) for each in ON_DISK)]
 )
@@ -150,6 +151,15 @@ def test_state_lies_in_files_of_the_jobs_own(tmp_path):
         fit(3, Fused(), offload("nvme", "nvme", tmp_path), callbacks=[hooks(on_train_epoch_end=look)])
     dist.barrier()
     assert [each.name for each in tmp_path.iterdir()] == ["dszero-of-another-job"]
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+def test_more_swap_files_than_the_soft_limit_of_open_files(tmp_path):
+    model, hard = Fused(), resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    model.frozen.extend(nn.Sequential(nn.Linear(53, 701), nn.Linear(701, 53)) for _ in range(10))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/proc/self/fd").iterdir())) + 30, hard))
+    assert fit(3, model, offload("nvme", "none", tmp_path), max_steps=2).global_step == 2
 
 
 @pytest.mark.slow

@@ -18,6 +18,7 @@ def test_tied_embeddings_padding_and_uneven_labels(family):
     assert_trains_as_one_device(piped(micro_batches=5), lambda: Decoder(tiny(family)), **FLAGS)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4)
 def test_four_stages_with_recomputation():
     settings = {"activation_checkpointing": True}

@@ -8,7 +8,10 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch import LightningModule
 from lightning.pytorch.callbacks import WeightAveraging
+from torch import nn
+from torchmetrics import MeanMetric
 
 import dszero
 from dszero.config.estimates import Activations, Choice, Machine, Profile, choices, estimate
@@ -56,6 +59,7 @@ def test_a_printed_size_reads_back(count):
     assert parse_bytes(f"{count % 1000}gb") == count % 1000 * 10**9
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("stage", "precision", "settings"),
@@ -79,6 +83,51 @@ def test_planning_leaves_the_module_and_the_generators_alone():
     assert plan.profile.parameters == 2 * 1009 * 129 + 1009 + 60 * 130 * 129 and plan.profile.state.optimizer == 0
     assert plan.best.choice.overrides() == ["strategy.stage=0"] and plan.best.activations > 0
     assert model.net is None and torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_traced_step_has_no_effect_on_the_module():
+    class Meter:
+        total = 0
+
+    class Counting(Net):
+        def setup(self, stage):
+            raise AssertionError("It has its weights already.")
+
+        def loss(self, batch):
+            loss = super().loss(batch)
+            self.mean.update(loss), self.outputs["train"].append(loss), self.seen.add_(1)
+            self.meter.total += 1
+            return loss
+
+    model = Counting()
+    model.mean, model.outputs, model.seen, model.meter = MeanMetric(), {"train": []}, torch.zeros(()), Meter()
+    assert not dszero.plan(model, [torch.zeros(4, dtype=torch.int64)] * 2).notes
+    assert (model.mean.update_count, model.outputs, model.seen, model.meter.total) == (0, {"train": []}, 0, 0)
+
+
+def test_a_model_may_be_built_in_setup_with_the_trainers_help():
+    class Deferred(LightningModule):
+        def setup(self, stage):
+            self.layer = nn.Linear(self.trainer.world_size, int(torch.linspace(0, 6, 3)[1].item()))
+
+    assert dszero.plan(Deferred(), None).profile.parameters == 6
+    with pytest.raises(dszero.ConfigError, match="no parameters"):
+        dszero.plan(LightningModule(), None)
+
+
+@pytest.mark.parametrize(
+    ("given", "advice"),
+    [
+        ("strategy.offload.optimizer=cpu", "strategy.stage=1 strategy.offload.optimizer=cpu"),
+        ("strategy.offload.nvme_path=.", "strategy.stage=0 strategy.offload.nvme_path=null"),
+        ("~data", "strategy.stage=0"),
+        ("strategy=ddp", "strategy.stage=0"),
+    ],
+)
+def test_the_advice_goes_with_the_overrides_given(given, advice, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    dszero_here("plan", given)
+    assert capsys.readouterr().out.endswith(f"The fastest that fits: {advice}\n")
 
 
 def test_a_step_that_needs_values_is_planned_with_room_to_spare():
@@ -123,7 +172,7 @@ def chosen(make, free, settings=None, **flags):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("make", "free", "stage"), [(Stack, 2**30, 0), (Late, 2**30, 0), (Late, 8_500_000, 2)])
+@pytest.mark.parametrize(("make", "free", "stage"), [(Stack, 2**30, 0), (Late, 2**30, 0), (Late, 10_300_000, 2)])
 def test_auto_takes_the_fastest_stage_that_fits_and_says_why(make, free, stage):
     model, settings, lines = chosen(make, free)
     assert settings.stage == stage, lines
@@ -138,6 +187,10 @@ def test_auto_keeps_to_the_users_settings():
         chosen(Stack, 2**30, {"compile": {"method": "deepcompile", "backend": "aot_eager"}}, max_steps=1)[1].stage == 1
     )
     assert chosen(Stack, 2**30, {"deepspeed": {"zero_optimization": {"sub_group_size": 5}}}, max_steps=1)[1].stage == 3
+    offloaded = chosen(Stack, 2**30, {"offload": {"parameters": "cpu"}}, max_steps=1)[1]
+    assert (offloaded.stage, offloaded.activation_checkpointing, offloaded.offload.optimizer) == (3, False, "none")
+    with pytest.raises(dszero.ConfigError, match="no such folder"):
+        chosen(Stack, 2**30, {"offload": {"nvme_path": "absent"}})
     with pytest.raises(dszero.ConfigError, match="fits under no settings on 2 devices"):
         chosen(Stack, 1, callbacks=[WeightAveraging()])
 

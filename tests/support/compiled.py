@@ -59,7 +59,8 @@ class Model(Net):
     def loss(self, batch):
         tokens, labels = batch
         changes = "changing shape" in self.core.traits or ("lone shape" in self.core.traits and dist.get_rank() == 0)
-        if changes and self.current_epoch:
+        is_late = "late lone shape" in self.core.traits and (dist.get_rank(), self.current_epoch) == (0, 3)
+        if (changes and self.current_epoch) or is_late:
             tokens, labels = tokens[:-1], labels[:-1]
         loss = F.cross_entropy(self.core(tokens).float() * self.temperature, labels)
         if "eager use" in self.core.traits:

@@ -1,5 +1,6 @@
 """Counts the bytes of live tensors, which, unlike the process's size, do not depend on the allocator."""
 
+import time
 import weakref
 
 import torch
@@ -10,8 +11,10 @@ from torch.utils._pytree import tree_leaves
 class LiveBytes(TorchDispatchMode):
     """Sees the storages that operations inside it touch, and adds up their present sizes after each new one."""
 
-    def __init__(self):
+    def __init__(self, patience=0.0):
+        """gloo's threads let go of a tensor just after its collective ends. A new peak waits `patience` for that."""
         super().__init__()
+        self._patience = patience
         self.peak, self._storages = 0, weakref.WeakSet()
 
     @property
@@ -27,5 +30,7 @@ class LiveBytes(TorchDispatchMode):
                     storage not in self._storages or func is torch.ops.aten.set_.source_Storage
                 ):
                     self._storages.add(storage)
-                    self.peak = max(self.peak, self.now)
+                    if self.now > self.peak:
+                        time.sleep(self._patience)
+                        self.peak = max(self.peak, self.now)
         return result

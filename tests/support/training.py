@@ -18,6 +18,13 @@ from tests.support.ranks import devices
 DDP, ALONE = "ddp", "alone"
 """The oracles, in the place of a stage. Each rank runs `ALONE` by itself, on the global batches."""
 GLOBAL_BATCH, WORDS, WIDTH = 12, 1009, 101
+QUIET = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
 
 every_stage = pytest.mark.parametrize("stage", [0, 1, 2, 3])
 sharded_stages = pytest.mark.parametrize("stage", [1, 2, 3])
@@ -96,14 +103,8 @@ def trainer_for(stage, settings=None, **flags):
         strategy = DDPStrategy(parallel_devices=devices(count), find_unused_parameters=True)
     else:
         strategy = dszero.DSZeroStrategy(stage=stage, parallel_devices=devices(count), **(settings or {}))
-    defaults = {
-        "max_epochs": 2,
-        "logger": False,
-        "enable_checkpointing": any(isinstance(c, L.pytorch.callbacks.Checkpoint) for c in flags.get("callbacks", ())),
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "num_sanity_val_steps": 0,
-    }
+    saves = any(isinstance(each, L.pytorch.callbacks.Checkpoint) for each in flags.get("callbacks", ()))
+    defaults = {**QUIET, "max_epochs": 2, "enable_checkpointing": saves}
     # The strategy's own devices count. Lightning would refuse `devices=2` where two ranks share one GPU.
     return L.Trainer(strategy=strategy, devices=1, **{**defaults, **flags})
 

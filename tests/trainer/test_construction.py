@@ -41,6 +41,7 @@ class Late(Net):
         for layer in self.net[1:-1]:
             nn.init.orthogonal_(layer.weight)
         row += 0.0 if row.is_meta else 0.01 * self.net[5].weight.detach().tolist()[0][0]
+        self.net[3].weight.data.copy_(self.net[2].weight.T)
         self.net.double().float()
 
     def forward(self, tokens):
@@ -70,12 +71,12 @@ def test_a_rank_holds_little_more_than_its_share_at_any_time(layout):
         def predict_step(self, batch):
             return self.net(torch.ones(len(batch[0]), 257, device=self.device))
 
-    live, peaks = LiveBytes(), []
+    live, peaks = LiveBytes(patience=0.03), []
     end = hooks(on_predict_start=lambda *_: peaks.append(live.peak))
     with live:
         trainer_of(layout, callbacks=[end]).predict(Even(), loader_of(layout), return_predictions=False)
     layer = 4 * 258 * 257
-    assert 10 * layer <= peaks[0] <= 14 * layer
+    assert 10 * layer <= peaks[0] <= 14 * layer, peaks[0] / layer
 
 
 @pytest.mark.ranks(2)
@@ -96,6 +97,7 @@ def test_from_pretrained(layout, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(2)
 def test_resuming_and_a_second_fit(tmp_path):
     first = fit_as(3, Late(), {"checkpoint": {"format": "sharded"}}, max_epochs=1)
@@ -132,3 +134,14 @@ def test_ranks_that_build_differently_are_told_so():
 
     with pytest.raises(dszero.ConfigError, match="does different things on different ranks"):
         fit_as(3, Uneven())
+
+
+@pytest.mark.ranks(2)
+def test_saving_in_mid_construction_is_refused(tmp_path):
+    class Saving(Late):
+        def configure_model(self):
+            super().configure_model()
+            torch.save(self.net.state_dict(), tmp_path / str(dist.get_rank()))
+
+    with pytest.raises(dszero.ConfigError, match="Save it in a later hook"):
+        fit_as(3, Saving())

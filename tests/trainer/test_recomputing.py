@@ -18,6 +18,7 @@ class Counting(Block):
     def __init__(self):
         super().__init__(dropout=0.3)
         self.norm = nn.BatchNorm1d(WIDTH)
+        nn.utils.parametrizations.spectral_norm(self.up)
 
     def forward(self, x):
         self.passes += 1
@@ -26,7 +27,7 @@ class Counting(Block):
 
 @pytest.mark.ranks
 @every_stage
-def test_blocks_run_twice_and_train_as_under_ddp_with_dropout_and_batch_norm(stage):
+def test_blocks_run_twice_and_train_as_under_ddp_with_dropout_and_buffers_that_change(stage):
     setting = True if stage % 2 else [Counting]
     actual, expected = assert_trains_as(DDP, stage, lambda: Stack(Counting), {"activation_checkpointing": setting})
     assert [block.passes for block in actual.blocks] == [2 * block.passes for block in expected.blocks]
@@ -40,6 +41,22 @@ def test_a_hugging_face_decoder_with_its_cache_on():
         return fit_as(stage, model, settings, texts(), collate, max_epochs=1)
 
     assert_close(run(3, {"activation_checkpointing": "GPT2Block"}), run(DDP))
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("context_trains", [False, True])
+def test_a_cache_with_content_still_counts(context_trains):
+    class Continuing(Decoder):
+        def training_step(self, batch):
+            tokens = batch["input_ids"]
+            with torch.set_grad_enabled(context_trains):
+                past = self.model(tokens, use_cache=True).past_key_values
+            return self.model(tokens, past_key_values=past, labels=tokens).loss
+
+    def run(stage, settings=None):
+        return fit_as(stage, Continuing(tiny("llama")), settings, texts(), collate, max_epochs=1)
+
+    assert_close(run(2, {"activation_checkpointing": True}), run(DDP))
 
 
 @pytest.mark.ranks

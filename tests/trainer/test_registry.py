@@ -25,6 +25,7 @@ def test_arguments_of_ddp_reach_it():
     assert (strategy._timeout.total_seconds(), strategy.process_group_backend) == (90, "gloo")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["dszero, pytorch_lightning", "pytorch_lightning, dszero"])
 def test_the_other_lightning_package_is_told_what_to_import(imports, tmp_path):
     assert python("-c", OTHER_PACKAGE.format(imports), cwd=tmp_path).count("from `lightning.pytorch`") == 2

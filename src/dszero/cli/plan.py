@@ -1,6 +1,8 @@
 """`dszero plan`: the memory that `dszero train` would take with the same overrides."""
 
 import argparse
+import dataclasses
+import functools
 import json
 import sys
 from pathlib import Path
@@ -10,15 +12,19 @@ import hydra
 from hydra.errors import HydraException
 from lightning.fabric.connector import _convert_precision_to_unified_args
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
 from dszero.cli.sections import Builder, open_sections
 from dszero.cli.train import set_default_devices
+from dszero.config.choosing import keeping_to
 from dszero.config.keys import integer, require
+from dszero.config.settings import Settings
 from dszero.errors import ConfigError, raise_problems
 from dszero.trainer.planning.auto import example_batch
 from dszero.trainer.planning.planner import free_disk_bytes, plan
 from dszero.trainer.planning.weightless import without_weights
+from dszero.trainer.strategy import DSZeroStrategy
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,12 +43,14 @@ def main(arguments: argparse.Namespace) -> None:
             config = hydra.compose("train", overrides)
     except HydraException as error:
         raise ConfigError(str(error).splitlines()[0]) from None
-    module, batch = _build(config, Builder(overrides))
+    module, batch, settings = _build(config, Builder(overrides))
     set_default_devices(trainer := config.trainer)
     each, nodes = trainer.devices, trainer.get("num_nodes", 1)
     each = None if each in ("auto", -1) else len(each) if hasattr(each, "append") else each
     require("trainer.", devices=(1 if each is None else each, integer(1)), num_nodes=(nodes, integer(1)))
-    path = (config.strategy.get("offload") or {}).get("nvme_path")
+    if each is None and nodes > 1:
+        raise ConfigError(f"trainer.num_nodes={nodes} needs the number of devices of a node. Set trainer.devices.")
+    path = settings.offload.nvme_path
     result = plan(
         module,
         batch,
@@ -53,6 +61,7 @@ def main(arguments: argparse.Namespace) -> None:
         precision=_precision(trainer.precision),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
     )
+    result = dataclasses.replace(result, adapt=functools.partial(keeping_to, settings), nvme_path=path)
     print(json.dumps(result.as_dict(), indent=2) if arguments.json else result)
     result.require_best()
 
@@ -69,16 +78,19 @@ def _planned_for(strategy: DictConfig) -> DictConfig:
     return OmegaConf.merge(strategy, {"stage": "auto"}) if strategy.get("stage", 0) is None else strategy  # type: ignore[return-value]
 
 
-def _build(config: DictConfig, builder: Builder) -> tuple[LightningModule, Any]:
+def _build(config: DictConfig, builder: Builder) -> tuple[LightningModule, Any, Settings]:
     builder.check("trainer", config.trainer)
-    builder.build("strategy", _planned_for(config.strategy))
+    strategy = builder.build("strategy", _planned_for(config.strategy)) if config.get("strategy") else None
+    settings = (strategy if isinstance(strategy, DSZeroStrategy) else DSZeroStrategy()).settings
     data = builder.build("data", config.get("data"))
     with without_weights():
         module = builder.build_module(config.model)
     raise_problems(builder.problems)
     if hasattr(data, "example_batch"):
-        return module, data.example_batch()
+        return module, data.example_batch(), settings
     source = data or module
+    if not is_overridden("train_dataloader", source):
+        return module, None, settings
     source.prepare_data()
     source.setup("fit")
-    return module, example_batch(source.train_dataloader())
+    return module, example_batch(source.train_dataloader()), settings

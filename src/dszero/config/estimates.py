@@ -68,8 +68,12 @@ class Choice:
     parameters: str = "none"
     stages: int = 1
 
+    @property
+    def swaps(self) -> bool:
+        return "nvme" in (self.optimizer, self.parameters)
+
     def arguments(self) -> dict[str, Any]:
-        """For `DSZeroStrategy`. What is left out is as by default."""
+        """For `DSZeroStrategy`. What is left out is as by default, so add `offload.nvme_path` if it `swaps`."""
         offload = {name: getattr(self, name) for name in ("optimizer", "parameters") if getattr(self, name) != "none"}
         others = {
             "activation_checkpointing": self.activation_checkpointing,
@@ -127,7 +131,8 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
     places = held.by_place(choice.optimizer, choice.parameters)
     here, buffers = places["device"], _buffers(profile, choice, state, replicas)
     # Until `zero_grad`, a step's reduced gradients lie beside the next forward's activations.
-    reduced = 0 if choice.optimizer != "none" else state.gradients // (replicas if choice.stage else 1)
+    is_offloaded = choice.optimizer in ("cpu", "nvme")
+    reduced = 0 if is_offloaded else state.gradients // (replicas if choice.stage else 1)
     peaks = [activations.alone - activations.of_backward + reduced, activations.alone + reduced * (choice.stage == 3)]
     if choice.stage == 2:
         peaks.append(min(activations.with_gradients, activations.alone + reduced))
@@ -144,7 +149,7 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         host += held.gradients
     if choice.optimizer == "nvme" and _element_size(profile) == 4:
         disk += held.gradients
-    if choice.optimizer != "none" and choice.stage < 3:  # Its gradients are fp32, and it stages the new weights.
+    if is_offloaded and choice.stage < 3:  # Its gradients are fp32, and it stages the new weights.
         host += held.gradients * 4 // _element_size(profile)
     room = machine.device * (USABLE if profile.activations else _FOR_UNKNOWN_ACTIVATIONS)
     fits = device + host * machine.is_host_the_device <= room and disk <= machine.disk

@@ -18,12 +18,14 @@ class MemoryPlan:
     profile: Profile
     machine: Machine
     notes: tuple[str, ...] = ()
-    allows: Callable[[Choice], bool] = lambda _: True
+    adapt: Callable[[Choice], Choice | None] = lambda choice: choice
+    """Gives a choice the settings that are fixed, or rules it out."""
+    nvme_path: str | None = None
 
     @property
     def candidates(self) -> list[Estimate]:
         """From the fastest to the leanest."""
-        allowed = filter(self.allows, choices(self.profile, self.machine.devices))
+        allowed = dict.fromkeys(filter(None, map(self.adapt, choices(self.profile, self.machine.devices))))
         return [estimate(self.profile, choice, self.machine) for choice in allowed]
 
     @property
@@ -41,11 +43,25 @@ class MemoryPlan:
             fewest = next(n for n in range(enough // 2 + 1, enough + 1) if self._on(n).best)
             fix = f"{fewest} such devices would do."
         else:
-            least = min((each.device for each in self._on(_MOST_DEVICES).candidates), default=0)
-            fix = (
-                f"No number of them would: a rank needs {format_bytes(least)}. Use a smaller batch, or larger devices."
-            )
+            fix = self._on(_MOST_DEVICES)._shortage()
         raise ConfigError(f"The model fits under no settings on {devices} device{'s' * (devices > 1)} of {size}. {fix}")
+
+    def _shortage(self) -> str:
+        leanest = min(self.candidates, key=lambda each: each.device, default=None)
+        if leanest is None:
+            return "No stage goes with the optimizer, the callbacks and the other settings. Name one, to see why."
+        needs = (
+            f"{format_bytes(size)} on the {at}" for at in ("device", "host", "disk") if (size := getattr(leanest, at))
+        )
+        return f"No number of them would: a rank needs {', '.join(needs)}. Use a smaller batch, or larger devices."
+
+    def _overrides(self, choice: Choice) -> list[str]:
+        """A folder must be given if, and only if, it is used. Hydra takes ??? for a value that is still to be set."""
+        needs_change = choice.swaps != bool(self.nvme_path)
+        return [
+            *choice.overrides(),
+            *[f"strategy.offload.nvme_path={'???' if choice.swaps else 'null'}"] * needs_change,
+        ]
 
     def _on(self, devices: int) -> "MemoryPlan":
         return dataclasses.replace(self, machine=dataclasses.replace(self.machine, devices=devices))
@@ -56,10 +72,10 @@ class MemoryPlan:
             "parameters": self.profile.parameters,
             "machine": vars(self.machine),
             "candidates": [
-                {**vars(each), "choice": each.choice.arguments(), "overrides": each.choice.overrides()}
+                {**vars(each), "choice": each.choice.arguments(), "overrides": self._overrides(each.choice)}
                 for each in self.candidates
             ],
-            "overrides": best and best.choice.overrides(),
+            "overrides": best and self._overrides(best.choice),
             "notes": list(self.notes),
         }
 
@@ -83,5 +99,5 @@ class MemoryPlan:
             f"{self.profile.parameters:,} parameters on {machine.devices} device{'s' * (machine.devices > 1)} of "
             f"{format_bytes(machine.device)}. Sizes are a rank's, and offload is of the optimizer/the weights."
         )
-        advice = [f"The fastest that fits: {' '.join(best.choice.overrides())}"] if best else []
+        advice = [f"The fastest that fits: {' '.join(self._overrides(best.choice))}"] if best else []
         return "\n".join([head, "", *table, "", *self.notes, *advice]).rstrip()

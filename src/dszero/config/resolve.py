@@ -23,6 +23,7 @@ class Facts:
 
     ranks: int = 1
     """How many ranks have batches of their own: all of them, or one for each replica of a pipeline."""
+    device: str = "cpu"
     precision: str = "32-true"
     dtype: str = "fp32"
     """The type of the weights that train: fp32, bf16 or fp16."""
@@ -92,6 +93,7 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
     # Stage 1 needs an optimizer, and a pipeline needs an engine to evaluate.
     stage = 0 if settings.is_pipelined and not facts.training else settings.stage
     config: dict[str, Any] = {"zero_optimization": _zero_defaults(stage, facts.parameters)}
+    config["zero_optimization"].update(_device_defaults(stage, settings, facts))
     if settings.compile.method != "none" and stage in (1, 2):
         # Equal blocks share kernels, which count on each weight being aligned as the first block's is.
         config["zero_optimization"]["parameter_alignment"] = True
@@ -155,3 +157,12 @@ def _zero_defaults(stage: int, parameters: int) -> dict[str, Any]:
             stage3_param_persistence_threshold=PERSISTENCE_THRESHOLD,
         )
     return zero
+
+
+def _device_defaults(stage: int, settings: Settings, facts: Facts) -> dict[str, Any]:
+    if settings.compile.method == "deepcompile":
+        return {}
+    if facts.device == "cpu":  # There a copy costs as much as the transfer, and a further collective little.
+        return {"stage3_allgather_sequential": True, "contiguous_gradients": False} if stage == 3 else {}
+    # Stage 3 overlaps by default, and stage 1 would lose its freedom to use other parameters on each rank.
+    return {"overlap_comm": True} if stage == 2 and facts.ranks > 1 and not settings.is_offloaded else {}

@@ -34,6 +34,7 @@ _WITHOUT_VALUES = {
     "is_floating_point", "ndimension", "nelement", "numel", "requires_grad_", "size", "stride",
     "_has_compatible_shallow_copy_type",
 }  # fmt: skip
+_VIEWS = {"H", "T", "imag", "mH", "mT", "real"}
 
 
 @dataclass
@@ -60,7 +61,15 @@ class Construction(TorchFunctionMode):
     def running(self, module: nn.Module) -> Iterator[None]:
         """The scope in which `module` is built. Follow it with `finish`."""
         hook = nn.modules.module.register_module_parameter_registration_hook(self._on_registration)
-        deep_copy = nn.Parameter.__deepcopy__
+        deep_copy, save = nn.Parameter.__deepcopy__, torch.serialization._save
+
+        def guarded_save(*args: Any, **kwargs: Any) -> None:
+            """It reads all storages at its end, when most would be empty."""
+            if self.has_dealt:
+                raise ConfigError(
+                    "configure_model cannot save a model that it builds in slices. Save it in a later hook."
+                )
+            save(*args, **kwargs)
 
         def tracked_copy(param: nn.Parameter, memo: Any) -> nn.Parameter:
             """Such a copy is never registered, and `nn.TransformerEncoder` makes its layers so."""
@@ -72,6 +81,7 @@ class Construction(TorchFunctionMode):
                 # Else `from_pretrained` reads all weights ahead, on threads that this mode does not see.
                 environment("HF_DEACTIVATE_ASYNC_LOAD", "1"),
                 mock.patch.object(nn.Parameter, "__deepcopy__", tracked_copy),
+                mock.patch.object(torch.serialization, "_save", guarded_save),
                 self,
             ):
                 yield
@@ -107,7 +117,7 @@ class Construction(TorchFunctionMode):
             if isinstance(args[0], nn.Parameter):
                 self._track(args[0])
             return None
-        if name not in _WITHOUT_VALUES:
+        if name not in _WITHOUT_VALUES or (name == "__get__" and getattr(func.__self__, "__name__", "") in _VIEWS):
             used = (_storage_of(leaf) for leaf in tree_leaves((args, kwargs)))
             self._use([storage for storage in used if storage is not None and storage in self._tracked])
         return func(*args, **(kwargs or {}))

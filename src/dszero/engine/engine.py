@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.engine import ranks, runtime
-from dszero.engine.gradients import gradients_aside, set_gradient, take_gradients
+from dszero.engine import fusing, partition, ranks, runtime
+from dszero.engine.gradients import gradients_aside, set_gradient, take_gradients, unfrozen
 from dszero.engine.keepers import is_gathered
 from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
@@ -64,24 +64,19 @@ class Engine:
         self._twin: Twin | None = None
         layout = self.layout_class(config)
 
-        gradients = {param: param.grad for param in params}
-        resting = [param for param in params if not param.requires_grad]
+        gradients = take_gradients(params)
         for param in module.parameters() if layout.partitions_state else ():
             param.data = param.data.contiguous()  # Slices are cut from the flattened weight.
-        for param in params:
-            param.grad, param.requires_grad = None, True  # The engine passes over what is frozen at its start.
-        with torch.inference_mode(False), runtime.starting(device, config) as deepspeed:
+        with torch.inference_mode(False), runtime.starting(device, config) as deepspeed, unfrozen(params):
             self.deepspeed, self.layout = self._initialize(deepspeed, params)
+            self._hooks = [param.register_post_accumulate_grad_hook(self._note_arrival) for param in params]
+        partition.follow_storage(module)
         self.shards = self.layout.shards
         self._arrivals: dict[Tensor, int] | None = None
         self._strays: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
         self._lent: list[weakref.ref[ShardedTensor]] = []
-        self._hooks = [param.register_post_accumulate_grad_hook(self._note_arrival) for param in params]
-        for param in resting:
-            param.requires_grad = False
-        for param, gradient in gradients.items():
-            if gradient is not None:
-                set_gradient(param, resharded(gradient, self.shards[param].split, self.state_device))
+        for owner, gradient in gradients.items():
+            set_gradient(owner, resharded(gradient, self.shards[owner].split, self.state_device))
 
     @staticmethod
     def layout_class(config: dict[str, Any]) -> type[Layout]:
@@ -291,7 +286,10 @@ class Engine:
     def _step_slices(
         self, optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State], kwargs: dict[str, Any]
     ) -> None:
-        step_copy(optimizer, groups, state, **kwargs)
+        if not kwargs and fusing.can_fuse(optimizer, groups, state):
+            fusing.step_fused(optimizer, groups, state)
+        else:
+            step_copy(optimizer, groups, state, **kwargs)
 
     def stop(self, healthy: bool) -> None:
         """Take the engine off the module. This waits for no other rank unless `healthy`."""

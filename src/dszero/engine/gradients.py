@@ -44,6 +44,19 @@ def gradients_aside(params: Iterable[Tensor]) -> Iterator[None]:
             set_gradient(param, gradient)
 
 
+@contextmanager
+def unfrozen(params: Iterable[Tensor]) -> Iterator[None]:
+    """The engine passes over what is frozen as it starts, though that may train later."""
+    frozen = [param for param in params if not param.requires_grad]
+    try:
+        for param in frozen:
+            param.requires_grad = True
+        yield
+    finally:
+        for param in frozen:
+            param.requires_grad = False
+
+
 def make_gradients_whole(params: Iterable[Tensor]) -> None:
     for param in params:
         if isinstance(param.grad, ShardedTensor):

@@ -4,6 +4,9 @@ import fcntl
 import logging
 import os
 import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from dszero.engine.runtime import environment, import_deepspeed
 from dszero.errors import DSZeroError
 
 _log = logging.getLogger("lightning.pytorch.dszero")
+_SECONDS_TO_LOAD = 3
 
 
 class BuildError(DSZeroError):
@@ -38,19 +42,30 @@ def load_op(builder_name: str, device: torch.device) -> Any:
             # The kernel drops this lock when its holder dies. torch's is a file that stays, and then blocks for ever.
             fcntl.flock(lock, fcntl.LOCK_EX)
             (folder / "lock").unlink(missing_ok=True)
-            # A virtual environment that was not activated has ninja, but not on the path.
-            with environment("PATH", os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR])):
+            # A virtual environment that was not activated lacks it on the path, and another version would build anew.
+            with environment("PATH", os.pathsep.join([ninja.BIN_DIR, os.environ.get("PATH", "")])):
                 if builder.name not in builder._loaded_ops and not builder.is_compatible(False):
                     raise BuildError(_LACKS.get(builder.name, f"this machine lacks what {builder.name} needs"))
-                if not any(folder.glob("*.so")):
-                    _log.info(
-                        "dszero: building DeepSpeed's %s op in %s. That takes minutes, once.", builder.name, folder
-                    )
-                return builder.load(verbose=False)
+                if builder.name == "async_io":  # It would build this op too, past our lock.
+                    load_op("PinMemoryBuilder", device)
+                with _announced_if_slow(builder.name, folder):
+                    return builder.load(verbose=False)
     except BuildError:
         raise
     except Exception as error:  # A builder raises errors of many kinds, with the compiler's whole output.
         raise BuildError(f"{builder.name} did not build ({str(error).strip().splitlines()[0][:200]})") from error
+
+
+@contextmanager
+def _announced_if_slow(name: str, folder: Path) -> Iterator[None]:
+    """Only ninja knows whether there is anything to build."""
+    message = f"dszero: building DeepSpeed's {name} op in {folder}. That takes minutes, once."
+    timer = threading.Timer(_SECONDS_TO_LOAD, _log.info, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 _LACKS = {"async_io": "libaio is missing: install libaio-dev, or libaio-devel"}

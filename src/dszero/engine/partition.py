@@ -50,6 +50,13 @@ def slices(param: Any) -> ShardedTensor:
     return param.ds_slices
 
 
+def follow_storage(module: nn.Module) -> None:
+    """After an engine has moved the slices, whose old memory `ds_slices` would keep alive."""
+    for param in module.parameters():
+        if "ds_slices" in vars(param):
+            slices(param)
+
+
 def gathered_copy(param: Any) -> Tensor | None:
     """The whole copy that the engine has of the parameter at this moment, if any."""
     if param.ds_status.name == "INFLIGHT":

@@ -15,6 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from dszero.engine import collectives
 from dszero.engine.partition import is_reduced_with_its_leaf
 
 
@@ -32,6 +33,8 @@ def import_deepspeed(device: torch.device) -> Any:
     if device.type == "cpu":
         # DeepSpeed refuses fp16 where the CPU has no fast path for it; torch and DDP run it.
         get_accelerator().is_fp16_supported = lambda: True
+        # It would start a process to count them, for each bucket of gradients.
+        get_accelerator().device_count = lambda: 1
     return deepspeed
 
 
@@ -62,6 +65,7 @@ def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
             logger.addFilter(_is_error)
             scope.callback(logger.removeFilter, _is_error)
         deepspeed.init_distributed(dist.get_backend())
+        collectives.install(deepspeed.comm.comm.cdb)
         yield deepspeed
 
 

@@ -1,6 +1,7 @@
 """A run whose module is compiled."""
 
 import pkgutil
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -17,7 +18,7 @@ from dszero.config.settings import Settings
 from dszero.engine import runtime
 from dszero.engine.compile import leaves, toolchain
 from dszero.engine.compile.engine import CompiledEngine
-from dszero.engine.compile.partitioned import PartitionedCompiledEngine
+from dszero.engine.compile.partitioned import PartitionedCompiledEngine, tensors_in
 from dszero.engine.compile.passes import Pass
 from dszero.engine.compile.report import Compilations
 from dszero.engine.compile.units import Unit, as_units, compiled_by_user, modules_to_compile
@@ -45,11 +46,12 @@ class CompiledRun(Run):
     def _wrap_modules(self) -> None:
         config = self.settings.compile
         # At stage 3 a graph serves one module's weights only, and prefetches within itself.
-        modules = modules_to_compile(self.module, whole=self._is_deep and self._partitions_weights)
+        gathers_in_graphs = self._is_deep and self._partitions_weights
+        modules = modules_to_compile(self.module, whole=gathers_in_graphs)
         self._own_passes: list[Pass] = []
         self._raise(self._compile_problems(modules))
-        self._units: list[Unit] = self._while_running.enter_context(as_units(modules))
-        scope = leaves.calling if self._partitions_weights else lambda _: nullcontext()
+        self._units: list[Unit] = self._while_running.enter_context(as_units(modules, gathers_in_graphs))
+        scope = leaves.calling if self._partitions_weights else lambda *_: nullcontext()
         for unit in self._units if not self._is_deep else ():
             unit.compile(config.backend, scope)
         super()._wrap_modules()
@@ -123,7 +125,7 @@ class CompiledRun(Run):
     def step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine, training = self.view.engine, self.trainer.training
         if self.view.adaptive and training:
-            self.view.adaptive.before_forward()
+            self.view.adaptive.before_forward(sum(each.numel() for each in tensors_in(args[0])))
         with ExitStack() as scope:
             if isinstance(engine, CompiledEngine) and not self.is_whole:
                 scope.enter_context(engine.stepping(args[0], training))
@@ -133,7 +135,14 @@ class CompiledRun(Run):
     @override
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
         with self._counting(announce=True):
-            return super().backward(loss, optimizer, *args, **kwargs)
+            loss = super().backward(loss, optimizer, *args, **kwargs)
+        if (adaptive := self.view.adaptive) and 0 < adaptive.budget < adaptive.peak:
+            warnings.warn(  # Not an error, since the other ranks may be within it.
+                f"offload.budget={format_bytes(adaptive.budget)} cannot be met: with all state moved out, a step takes "
+                f"{format_bytes(adaptive.peak)}. Raise it, or use a smaller batch or activation checkpointing.",
+                stacklevel=1,
+            )
+        return loss
 
     @contextmanager
     def _counting(self, announce: bool) -> Iterator[None]:

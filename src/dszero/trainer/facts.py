@@ -24,6 +24,7 @@ def read_facts(trainer: Trainer, batch_size: int | None, replicas: int) -> Facts
     leading = next((param for param in params if param.requires_grad), params[0] if params else None)
     return Facts(
         ranks=replicas,
+        device=trainer.strategy.root_device.type,
         precision=trainer.precision,
         dtype="fp32" if leading is None else DTYPE_NAMES.get(leading.dtype, "fp32"),
         parameters=sum(shape_of(param).numel() for param in params),

@@ -1,17 +1,20 @@
 """Activation checkpointing."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from dszero.engine.blocks import outermost, repeated_blocks
 from dszero.engine.patching import method_replaced
 from dszero.errors import ConfigError, nearest, raise_problems
+from dszero.trainer import replay
 
 
 def blocks_to_recompute(module: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:
@@ -46,34 +49,29 @@ class _Recomputed:
     def __init__(self, block: nn.Module) -> None:
         self._block, self._own_forward = block, vars(block).get("forward")
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._forward())
+
+    def _forward(self) -> Callable[..., Any]:
+        return self._own_forward or functools.partial(type(self._block).forward, self._block)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward: Callable[..., Any] = self._own_forward or functools.partial(type(self._block).forward, self._block)
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        # A second pass would add to a Hugging Face cache again, which is of no use to a loss anyway.
-        args = tuple(None if _is_cache(value) else value for value in args)
-        kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
         if torch.compiler.is_compiling():
-            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-        contexts = lambda: (ExitStack(), _StatisticsKept(self._block))  # noqa: E731
-        return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, context_fn=contexts)
+            return _in_a_graph(self._forward(), args, kwargs)
+        if not torch.is_grad_enabled():
+            replay.forget_caches([*args, *kwargs.values()])
+            return self._forward()(*args, **kwargs)
+        # torch restores the generators of those devices on which its positional arguments lie.
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        return checkpoint(replay.Replay(self._block, self._forward(), args, kwargs), *tensors, use_reentrant=False)
 
 
-def _is_cache(value: Any) -> bool:
-    return type(value).__module__ == "transformers.cache_utils"
-
-
-class _StatisticsKept:
-    """The second pass through a batch norm must not count again. Each backward through the block enters anew."""
-
-    def __init__(self, block: nn.Module) -> None:
-        self._norms = [each for each in block.modules() if getattr(each, "track_running_stats", False)]
-
-    def __enter__(self) -> None:
-        self._buffers = [dict(norm._buffers) for norm in self._norms]
-        for norm in self._norms:
-            norm._buffers.update({name: buffer.clone() for name, buffer in norm.named_buffers(recurse=False)})
-
-    def __exit__(self, *_: Any) -> None:
-        for norm, buffers in zip(self._norms, self._buffers, strict=True):
-            norm._buffers.update(buffers)
+def _in_a_graph(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """There a recomputed block may have no side effects, so it cannot fill a cache."""
+    caches = [each for each in (*args, *kwargs.values()) if replay.is_cache(each)]
+    if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
+        return forward(*args, **kwargs)
+    args = [None if replay.is_cache(value) else value for value in args]
+    kwargs = {key: None if replay.is_cache(value) else value for key, value in kwargs.items()}
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

@@ -81,7 +81,7 @@ class Run:
             problems += checks.callback_problems(trainer, self.settings)
             problems += self._training_problems()
         self._raise([*conflicts(self.settings, self._facts()), *problems])
-        self._raise(self._offloading.problems(self._places()["disk"].total * trainer.num_devices))
+        self._raise(self._offloading.problems(self._disk_bytes() * trainer.num_devices))
         self._while_running.callback(self._offloading.close)
         if any(map(keepers.keeper_of, module.parameters())):  # The model summary would run the model on rank 0 alone.
             self._while_running.enter_context(mock.patch.object(module, "_example_input_array", None))
@@ -121,6 +121,11 @@ class Run:
         held, offload = self._state_bytes()[1], self.settings.offload
         held = held if self.training else StateBytes(held.weights, 0, 0)
         return held.by_place(offload.optimizer, offload.parameters)
+
+    def _disk_bytes(self) -> int:
+        """On a device, fp32 weights are their own masters. On disk, those are a copy."""
+        has_copy = self.training and self.settings.offload.optimizer == "nvme" and self._facts().dtype == "fp32"
+        return self._places()["disk"].total + self._state_bytes()[1].gradients * has_copy
 
     def _parameters_here(self) -> list[nn.Parameter]:
         return list(self.module.parameters())

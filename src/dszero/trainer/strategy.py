@@ -30,7 +30,6 @@ from dszero.config.settings import Settings, parse_settings
 from dszero.engine import ranks
 from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale
-from dszero.engine.mesh import Mesh
 from dszero.engine.stepping import route_step
 from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, raise_problems
@@ -42,6 +41,7 @@ from dszero.trainer.facts import HALF_DTYPES
 from dszero.trainer.pipeline.checks import mesh_problems
 from dszero.trainer.pipeline.run import PipelineRun
 from dszero.trainer.planning import auto
+from dszero.trainer.replica_strategy import ReplicaStrategy
 from dszero.trainer.run import Run
 from dszero.trainer.stepper import Stepper
 
@@ -52,7 +52,7 @@ OTHER_PACKAGE = (
 _RAISED_ON_EVERY_RANK = (ConfigError, CheckpointError, NonFiniteError)
 
 
-class DSZeroStrategy(DDPStrategy):
+class DSZeroStrategy(ReplicaStrategy):
     """Trains as DDP does, with the model's state sharded by DeepSpeed. `docs/settings.md` describes the arguments."""
 
     strategy_name = "dszero"
@@ -139,35 +139,6 @@ class DSZeroStrategy(DDPStrategy):
         """Return when a background save is whole, or raise its failure. Every rank must call this."""
         if self.shard_view is not None:
             self._checkpoints.background.finish()
-
-    # The stages of a pipeline share a batch, so data is dealt out and results are reduced over its replicas.
-
-    @property
-    def _mesh(self) -> Mesh:
-        return Mesh(self.settings.pipeline.stages, self.world_size, self.global_rank)
-
-    @property
-    @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        if not self.settings.is_pipelined:
-            return super().distributed_sampler_kwargs
-        return {"num_replicas": self._mesh.replicas, "rank": self._mesh.replica}
-
-    @override
-    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
-        return super().reduce(tensor, group or self._replicas(), reduce_op)
-
-    @override
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        # `LightningModule.all_gather` names the world where the user has named no group.
-        return super().all_gather(tensor, self._replicas() if group in (None, dist.group.WORLD) else group, sync_grads)
-
-    @override
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        return not ranks.any_rank(not decision) if all else ranks.any_rank(bool(decision))
-
-    def _replicas(self) -> dist.ProcessGroup | None:
-        return self._mesh.across_replicas() if dist.is_initialized() else None
 
     # Set-up and teardown
 

@@ -15,7 +15,7 @@ from dszero.engine.compile.passes import Pass
 from dszero.engine.compile.reducer import EXECUTOR, Reducer
 from dszero.engine.compile.units import Unit
 from dszero.engine.engine import Engine
-from dszero.engine.gradients import gradients_aside
+from dszero.engine.gradients import gradients_aside, unfrozen
 from dszero.engine.layouts.base import drop_attributes
 
 
@@ -41,7 +41,7 @@ class CompiledEngine(Engine):
         from deepspeed.compile.util import get_deepcompile_handle
 
         phases = [[*phase, *map(passes.users_pass, own_passes)] for phase in self._phases()]
-        with torch.inference_mode(False), gradients_aside(self.shards):
+        with torch.inference_mode(False), gradients_aside(self.shards), unfrozen(self.shards):
             compiler = deepcompile(self.deepspeed, self.device, backend, phases, lambda: self._is_profiled)
             resolved = self._while_compiled.enter_context(compiler)
         self.runtime = get_deepcompile_handle()

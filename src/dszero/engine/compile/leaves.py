@@ -20,7 +20,7 @@ def mark_as_leaf(module: nn.Module) -> None:
 
 
 @contextmanager
-def calling(module: nn.Module) -> Iterator[None]:
+def calling(module: nn.Module, arguments: Any = None) -> Iterator[None]:
     # The engine's own `linear` would break the graph, and is there only to avoid saving the weight.
     with mock.patch.object(nn.functional, "linear", torch._C._nn.linear), _without_saving_weights(module):
         yield

@@ -1,22 +1,28 @@
 """DeepCompile at stage 3: graphs gather and release weights themselves, and eager code gathers what it touches."""
 
+import functools
 import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import zip_longest
+from numbers import Real
 from typing import Any, ClassVar
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from dszero.engine import absent, partition, ranks
 from dszero.engine.compile import passes
 from dszero.engine.compile.engine import CompiledEngine
+from dszero.engine.compile.inputs import copy_returned_views, edited_weights
 from dszero.engine.compile.passes import Pass
 from dszero.engine.compile.reducer import EXECUTOR, has_users_hooks
 from dszero.engine.compile.units import Unit
+from dszero.engine.gradients import unfrozen
 from dszero.engine.layouts import Partitioned
 from dszero.errors import ConfigError, ShardError, some
 
@@ -26,8 +32,8 @@ _WAY_OUT = "Use compile.method='torch', or stage 2."
 
 
 class PartitionedCompiledEngine(CompiledEngine):
-    """The engine's passes that prefetch and keep weights profile on all ranks together. So they take over after a
-    warm-up in which all ranks had batches of one shape, and give way again when that ends."""
+    """The engine's passes that prefetch and keep weights profile on all ranks together. So they take over only while
+    no rank can come to compile alone: each unit is one graph, with inputs of one shape on all ranks."""
 
     TUNING_DEVICES: ClassVar[tuple[str, ...]] = ("cuda",)
     layout: Partitioned
@@ -43,11 +49,14 @@ class PartitionedCompiledEngine(CompiledEngine):
         set_code_exec_strategy(ZeROOrderedDict.__getitem__.__code__, eager)
         self._params = list(self.root.parameters())
         self._phase, self._steps = _PLAIN, 0
+        self._gathered: dict[int, None] = {}
+        """The weights of the latest forwards, in the order of their first use."""
+        self._graph_calls = 0
         self.may_tune &= self.device.type in self.TUNING_DEVICES
         self.layout.gathering.remove()
         for hook in self.layout.zero._leaf_module_hooks:
             hook.remove()
-        self._accumulators = [_accumulator(param) for param in self.shards if param.requires_grad]
+        self._keep_accumulators()
         super().compile(units, backend, own_passes)
         self.layout.zero.persistent_parameters.clear()
         self.layout.gathering.settle()
@@ -67,7 +76,35 @@ class PartitionedCompiledEngine(CompiledEngine):
 
     @override
     def _compile_unit(self, unit: Unit, backend: Any) -> None:
-        unit.compile(backend, self._scope_of)
+        unit.compile(functools.partial(self._compile_graph, backend), self._scope_of)
+
+    def _compile_graph(self, backend: Any, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if edited := set(edited_weights(graph, inputs)):
+            raise ConfigError(f"{some(self._names(edited.__contains__))}: a graph cannot edit a weight. {_WAY_OUT}")
+        copy_returned_views(graph, inputs)
+        compiled, used = backend(graph, inputs), [self._id_of(each) for each in inputs if _is_partitioned(each)]
+
+        def run(*arguments: Any) -> Any:
+            self._gathered.update(dict.fromkeys(used))
+            self._graph_calls += 1
+            return compiled(*arguments)
+
+        return run
+
+    def _keep_accumulators(self) -> None:
+        with unfrozen(self.shards):
+            self._accumulators = list(map(_accumulator, self.shards))
+
+    def _require_equal_gathers(self) -> None:
+        """Gathers of equal size go through unnoticed, and would mix the slices of different weights."""
+        gathered, self._gathered = list(self._gathered), {}
+        if not _is_equal_on_all_ranks(gathered):
+            orders = ranks.from_all(gathered)
+            differing = {number for each in zip_longest(*orders) if len(set(each)) > 1 for number in each}
+            raise ShardError(
+                f"The ranks used {some(self._names(lambda param: self._id_of(param) in differing))} on some ranks "
+                "only, or in different orders. At stage 3 they gather each weight together. Use stage 2."
+            )
 
     @override
     def _register_executor(self) -> None:
@@ -80,17 +117,15 @@ class PartitionedCompiledEngine(CompiledEngine):
         # The engine's hook that sets this mark is off. With it, a use of a weight gathers it.
         with mock.patch.object(self.root._parameters, "_in_forward", True):
             yield
+        if not training:
+            self._require_equal_gathers()
 
     def _choose_phase(self, batch: Any, training: bool) -> None:
         if self._phase != _PLAIN:  # Weights that are kept whole may have been edited since.
             self.runtime.start_backward(True)
             torch.ops.dc.end_backward(torch.empty(0), EXECUTOR, False)
-        if not self.may_tune:
-            return
-        shapes = zlib.crc32(repr([leaf.shape for leaf in _tensors_in(batch)]).encode())
-        highest, lowest = ranks.maximum([shapes, -shapes])
         self._steps += training
-        self.may_tune = highest == -lowest
+        self.may_tune = self.may_tune and _is_equal_on_all_ranks([leaf.shape for leaf in tensors_in(batch)])
         if (self._phase, self.may_tune) == (_TUNED, False) or (self.may_tune and self._is_warm()):
             self._phase += 1
             self._is_profiled = self._phase == _TUNED
@@ -99,23 +134,41 @@ class PartitionedCompiledEngine(CompiledEngine):
     def _is_warm(self) -> bool:
         return self._phase == _PLAIN and self._steps > _STEPS_BEFORE_TUNING
 
-    def _scope_of(self, module: nn.Module) -> AbstractContextManager[None] | None:
-        return None if self.layout.gathering.is_paused(module) else self._calling(module)
+    def _scope_of(self, module: nn.Module, arguments: Any) -> AbstractContextManager[None] | None:
+        if self.layout.gathering.is_paused(module):
+            return None
+        guarded = (each.shape if isinstance(each, Tensor) else each for each in tree_leaves(arguments))
+        self.may_tune = self.may_tune and _is_equal_on_all_ranks([x for x in guarded if isinstance(x, tuple | Real)])
+        # A rank might compile alone now, and the tuned passes need all. The next step goes back to the plain ones.
+        return None if self._phase == _TUNED and not self.may_tune else self._calling(module)
 
     @contextmanager
     def _calling(self, module: nn.Module) -> Iterator[None]:
         """Between the graphs of a unit, a module's own lookup of a weight gathers it, and tells this object."""
         from deepspeed.compile import z3_eager_fallback
+        from torch._dynamo.exc import BackendCompilerFailed
 
         lookups = [each._parameters for each in module.modules() if hasattr(each._parameters, "_in_forward")]
-        with _unguarded(list(module.parameters())), mock.patch.object(z3_eager_fallback, "_ACTIVE_FALLBACK", self):
+        calls = self._graph_calls
+        with (
+            _unguarded(list(module.parameters())),
+            mock.patch.object(z3_eager_fallback, "_ACTIVE_FALLBACK", self),
+            mock.patch.object(nn.Module, "named_parameters", _looked_up_parameters),
+        ):
             try:
                 _mark(lookups, True)
                 yield
+            except BackendCompilerFailed as error:
+                if isinstance(error.inner_exception, ConfigError):
+                    raise error.inner_exception from None
+                raise
             finally:
                 _mark(lookups, False)
+        # Past a break, a graph may depend on the data, and so be compiled on one rank alone.
+        self.may_tune = self.may_tune and not ranks.any_rank(self._graph_calls > calls + 1)
 
     def record_gathered_param(self, param: Tensor) -> None:
+        self._gathered[self._id_of(param)] = None
         self.layout.gathering.pin(param)
 
     def record_param_access(self, param: Tensor) -> None:
@@ -132,12 +185,13 @@ class PartitionedCompiledEngine(CompiledEngine):
     def _run_and_reduce(
         self, run: Callable[[], None], loss: Tensor | None, held: dict[Tensor, Tensor], scale: float | None, defer: bool
     ) -> tuple[dict[Tensor, Tensor], Collection[Tensor]]:
-        if hooked := self._names(has_users_hooks):
+        if hooked := self._names(lambda param: param in self.shards and has_users_hooks(param)):
             raise ConfigError(
                 f"{some(hooked)}: a hook on a gradient would not run, since at stage 3 DeepCompile reduces it inside "
                 f"the graph. {_WAY_OUT}"
             )
-        self._accumulators = [_accumulator(param) for param in self.shards if param.requires_grad]
+        self._require_equal_gathers()
+        self._keep_accumulators()
         self.runtime.start_backward(True)
         try:
             with _unguarded(self._params):
@@ -149,12 +203,12 @@ class PartitionedCompiledEngine(CompiledEngine):
             names = self._names(lambda param: expected.startswith(str(list(partition.shape_of(param)))))
             raise ShardError(
                 f"Eager code between the graphs of a compiled module used {some(names)} past its module, as through "
-                f"parameters() or a list, where it is partitioned. Reach it as an attribute of its module. {_WAY_OUT}"
+                f"a list, where it is partitioned. Reach it as an attribute of its module. {_WAY_OUT}"
             ) from error
         return self.layout.take_reduced(used), ()
 
     def _names(self, is_wanted: Callable[[Tensor], bool]) -> list[str]:
-        return [name for name, p in self.root.module.named_parameters() if p in self.shards and is_wanted(p)]
+        return [name for name, p in self.root.module.named_parameters() if is_wanted(p)]
 
 
 @contextmanager
@@ -168,6 +222,27 @@ def _unguarded(params: Sequence[Tensor]) -> Iterator[None]:
     finally:
         for param in guarded:
             absent.guard(param, partition.slices)
+
+
+_named_parameters = nn.Module.named_parameters
+
+
+def _looked_up_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+    """Eager code gathers a weight by looking it up, which `named_parameters` does not do."""
+    for name, param in _named_parameters(module, *args, **kwargs):
+        if not torch.compiler.is_compiling():
+            owner = next(each for each in module.modules() if any(own is param for own in each._parameters.values()))
+            getattr(owner, name.rpartition(".")[2])
+        yield name, param
+
+
+def _is_partitioned(value: Any) -> bool:
+    return isinstance(value, Tensor) and partition.is_partitioned(value)
+
+
+def _is_equal_on_all_ranks(value: Any) -> bool:
+    mark = zlib.crc32(repr(value).encode())
+    return not sum(ranks.maximum([mark, -mark]))
 
 
 def _mark(lookups: Sequence[Any], in_forward: bool) -> None:
@@ -186,6 +261,6 @@ def _accumulator(param: Tensor) -> Any:
         param.data = data
 
 
-def _tensors_in(batch: Any) -> list[Tensor]:
+def tensors_in(batch: Any) -> list[Tensor]:
     leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -22,9 +22,17 @@ _library.define("reduce_gradient(Tensor gradient, int slot, bool is_returned) ->
 
 def _reduce_gradient(gradient: Tensor, slot: int, is_returned: bool) -> None:
     """Equal blocks share a graph, so only autograd knows whose gradient this is: that of input number `slot`."""
-    if Reducer.active is not None:
-        leaf = getattr(torch._C._current_autograd_node().next_functions[slot][0], "variable", None)
-        Reducer.active.from_graph(leaf, gradient, is_returned)
+    node: Any = torch._C._current_autograd_node().next_functions[slot][0]
+    if Reducer.active is not None and hasattr(node, "variable") and _will_accumulate(node):
+        Reducer.active.from_graph(node.variable, gradient, is_returned)
+
+
+def _will_accumulate(node: Any) -> bool:
+    """Not for a weight that was frozen after the forward, or that the backward's `inputs` leave out."""
+    try:
+        return node.variable.requires_grad and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # Inside `torch.autograd.grad`.
+        return False
 
 
 _library.impl("reduce_gradient", _reduce_gradient, "CompositeExplicitAutograd")

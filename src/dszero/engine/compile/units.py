@@ -1,6 +1,7 @@
 """The submodules that are compiled. The step around them stays eager, so that `self.log` breaks no graph."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -11,8 +12,8 @@ from torch import nn
 from dszero.engine.blocks import can_be_called, outermost, repeated_blocks
 from dszero.engine.patching import method_replaced
 
-Scope = Callable[[nn.Module], AbstractContextManager[Any] | None]
-"""What surrounds a compiled call of the module. None makes that call eager."""
+Scope = Callable[[nn.Module, Any], AbstractContextManager[Any] | None]
+"""What surrounds a compiled call of the module, given its arguments. None makes that call eager."""
 
 _GRAPHS_A_UNIT = 8
 
@@ -22,16 +23,21 @@ class Unit:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self._eager = module, module.forward
+        self.__signature__ = inspect.signature(self._eager)  # Hugging Face's `generate` chooses its arguments by it.
         self._compiled: Callable[..., Any] | None = None
 
-    def compile(self, backend: Any, scope: Scope = lambda _: nullcontext()) -> None:
+    def compile(self, backend: Any, scope: Scope = lambda *_: nullcontext()) -> None:
         self._compiled, self._scope = torch.compile(self._eager, backend=backend), scope
 
     def uncompile(self) -> None:
         self._compiled = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or self._compiled is None or (scope := self._scope(self.module)) is None:
+        if (
+            torch.compiler.is_compiling()
+            or self._compiled is None
+            or (scope := self._scope(self.module, (args, kwargs))) is None
+        ):
             return self._eager(*args, **kwargs)
         with scope:
             return self._compiled(*args, **kwargs)
@@ -53,12 +59,22 @@ def compiled_by_user(module: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def as_units(modules: Sequence[nn.Module]) -> Iterator[list[Unit]]:
+def as_units(modules: Sequence[nn.Module], must_compile: bool) -> Iterator[list[Unit]]:
+    """With `must_compile`, each submodule needs graphs of its own, and no rank may turn eager alone."""
     units, config = list(map(Unit, modules)), torch._dynamo.config
     # The limit is for one function, and units of different shapes share theirs. Past it they would silently be eager.
-    limit = max(config.recompile_limit, _GRAPHS_A_UNIT * len(units))
+    limit = max(
+        config.recompile_limit,
+        _GRAPHS_A_UNIT * sum(len(list(each.modules())) if must_compile else 1 for each in modules),
+    )
     accumulated = max(config.accumulated_recompile_limit, limit)
-    with config.patch(recompile_limit=limit, accumulated_recompile_limit=accumulated), ExitStack() as scope:
+    fails = must_compile or config.fail_on_recompile_limit_hit
+    with ExitStack() as scope:
+        scope.enter_context(
+            config.patch(
+                recompile_limit=limit, accumulated_recompile_limit=accumulated, fail_on_recompile_limit_hit=fails
+            )
+        )
         for unit in units:
             scope.enter_context(method_replaced(unit.module, "forward", unit))
         yield units

@@ -85,7 +85,9 @@ class Layout(ABC):
             is_flat = master.ndim == 1  # In parts, since the comparison takes as much memory again.
             parts = zip(master.split(_PART), weight.split(_PART), strict=True) if is_flat else [(master, weight)]
             for own, edited in parts:
-                merge_edits(own, edited.to(own.device), out=own)
+                # On a device, asking would wait for it. On the host it takes a fraction of the time of a merge.
+                if not (own.is_cpu and edited.is_cpu and _has_same_bits(own.to(edited.dtype), edited)):
+                    merge_edits(own, edited.to(own.device), out=own)
 
     def step(self) -> None:
         self.engine.step()
@@ -113,6 +115,11 @@ def merge_edits(master: Tensor, weight: Tensor, out: Tensor | None = None) -> Te
     An edit through `.data` leaves no version mark, so comparing is the only way to see it.
     """
     return torch.where(master.to(weight.dtype) == weight, master, weight, out=out)
+
+
+def _has_same_bits(first: Tensor, second: Tensor) -> bool:
+    """Of two tensors in half precision, of which it overwrites the first. `torch.equal` is not vectorised."""
+    return first.itemsize == 2 and not first.view(torch.int16).bitwise_xor_(second.view(torch.int16)).count_nonzero()
 
 
 def leave_loss_scaling_to_us(zero: Any) -> None:

@@ -12,8 +12,8 @@ from dszero.engine.host_copies import HostCopy, by_storage
 class AdaptiveOffload:
     """The rest leaves during the forward, and comes back during the window's last backward, as room appears.
 
-    `floor` is what the weights and gradients take. On CUDA the peak is measured, and the largest so far counts. The CPU
-    keeps no such figures, so there the floor stands for it.
+    `floor` is what the weights and gradients take. On CUDA the peak is measured for each batch that is the largest
+    so far, until its window ends. The CPU keeps no such figures, so there the floor stands for it.
     """
 
     def __init__(self, state: Callable[[], Iterable[Tensor]], budget: int, floor: int, device: torch.device) -> None:
@@ -25,15 +25,17 @@ class AdaptiveOffload:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._buffers: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
         self._away: list[HostCopy] = []
-        self._surge: int | None = None
+        self._surge = 0
         """How far a backward rises above the memory at its start."""
-        self._at_start = 0
+        self._at_start = self._resident = 0
+        self._largest_batch, self._is_measuring = -1, False
 
-    def before_forward(self) -> None:
+    def before_forward(self, batch_elements: int) -> None:
+        if self._stream is not None and batch_elements > self._largest_batch:
+            self._largest_batch, self._is_measuring = batch_elements, True
         away = {id(tensor) for copy in self._away for tensor in copy.tensors}
         copies = [copy for copy in by_storage(self._state()) if id(copy.tensors[0]) not in away]
-        is_measured = self._stream is None or self._surge is not None
-        room, self.kept = (self.budget - self.peak) * is_measured, 0
+        room, self.kept = 0 if self._is_measuring else self.budget - self.peak, 0
         for copy in sorted(copies, key=lambda each: -each.nbytes):
             if self.kept + copy.nbytes <= room:
                 self.kept += copy.nbytes
@@ -41,6 +43,8 @@ class AdaptiveOffload:
                 copy.leave(self._buffer_for(copy), self._stream)
                 self._away.append(copy)
         self.moved = sum(copy.nbytes for copy in self._away)
+        if self._is_measuring:  # Only then, since the user may read these figures too.
+            torch.cuda.reset_peak_memory_stats(self._device)
 
     def _buffer_for(self, copy: HostCopy) -> Tensor:
         if copy.storage not in self._buffers:
@@ -52,8 +56,10 @@ class AdaptiveOffload:
         self.will_step = will_step
         if self._stream is not None:
             self._at_start = torch.cuda.memory_allocated(self._device)
-            if self._surge is None:  # Only once, since the user may read these figures too.
-                torch.cuda.reset_peak_memory_stats(self._device)
+            self._resident = self.kept + self.moved - sum(copy.nbytes for copy in self._away)
+        if self._is_measuring:
+            self.peak = max(self.peak, torch.cuda.max_memory_allocated(self._device) - self._resident)
+            torch.cuda.reset_peak_memory_stats(self._device)
 
     def on_progress(self, share: float) -> None:
         """`share` of the backward's gradients are made."""
@@ -63,14 +69,15 @@ class AdaptiveOffload:
     def _is_due(self, share: float, nbytes: int) -> bool:
         if self._stream is None:
             return self.moved - sum(copy.nbytes for copy in self._away) + nbytes <= share * self.moved
-        is_measured, used = self._surge is not None, torch.cuda.memory_allocated(self._device)
-        return is_measured and used + (self._surge or 0) + nbytes <= self.budget
+        return (
+            not self._is_measuring and torch.cuda.memory_allocated(self._device) + self._surge + nbytes <= self.budget
+        )
 
     def after_backward(self) -> None:
-        if self._stream is not None:
-            if self._surge is None:
-                self._surge = torch.cuda.max_memory_allocated(self._device) - self._at_start
-            self.peak = max(self.peak, self._at_start - self.kept + self._surge)
+        if self._is_measuring:
+            self._surge = max(self._surge, torch.cuda.max_memory_allocated(self._device) - self._at_start)
+            self._is_measuring = not self.will_step
+        self.peak = max(self.peak, self._at_start - self._resident + self._surge)
 
     def recall(self) -> None:
         """Have all state on the device, for what the current stream does next."""

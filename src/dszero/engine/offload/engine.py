@@ -63,7 +63,7 @@ class OffloadedEngine(Engine):
         with mock.patch.multiple(zero, **mends):
             engine, layout = super()._initialize(deepspeed, params)
         if swap and isinstance(layout, OffloadedPartitioned):
-            layout.swap = swap
+            layout.swap, layout.swaps_masters = swap, self._offload.optimizer == "nvme"
             if self._offload.parameters == "nvme":
                 layout.swap_weights(swap)
         return engine, layout

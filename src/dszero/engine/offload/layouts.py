@@ -49,6 +49,8 @@ class OffloadedPartitioned(Partitioned):
     """The step goes through the engine's sub-groups, and only the present one and the next are in memory."""
 
     swap: Swap | None = None
+    swaps_masters = False
+    """Else they may be the weights themselves, whose sub-groups share pages, and so cannot be borrowed in turn."""
     state_of: Callable[[Tensor], list[Tensor]]
     """The optimizer's tensors for a parameter, if they are to lie on disk."""
 
@@ -88,7 +90,7 @@ class OffloadedPartitioned(Partitioned):
         assert self.swap is not None
         master, params = self.zero.fp32_partitioned_groups_flat[index], self.zero.fp16_groups[index]
         views = [tensor for param in params for tensor in (self.shards[param].master, *self.state_of(param))]
-        return self._loans.setdefault(index, self.swap.borrow([master, *views]))
+        return self._loans.setdefault(index, self.swap.borrow([master, *views] * self.swaps_masters))
 
     def _after_sub_group(self, index: int, _: Any) -> None:
         if self.swap is not None:

@@ -7,6 +7,7 @@ asynchronous direct I/O fills and writes back. Linux keeps the two views coheren
 
 import mmap
 import os
+import resource
 import shutil
 import tempfile
 import weakref
@@ -34,6 +35,8 @@ class Swap:
     """One rank's folder, which goes when the job ends."""
 
     def __init__(self, root: Path, aio: Any, options: dict[str, Any], pinned: bool) -> None:
+        # Each mapping keeps its file open, and a large model has thousands.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self.folder = Path(tempfile.mkdtemp(prefix="dszero-", dir=root))
         self.close = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self.reads, self.writes = _Queue(aio.aio_handle(**options)), _Queue(aio.aio_handle(**options))

@@ -1,8 +1,8 @@
 """`stage="auto"`: the fastest settings that fit, among those that go with the user's own."""
 
-import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,15 +13,16 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from dszero.config.combinations import combination_problems
+from dszero.config.choosing import applied, keeping_to
 from dszero.config.estimates import Choice, Machine
 from dszero.config.memory import format_bytes
 from dszero.config.memory_plan import MemoryPlan
 from dszero.config.settings import Settings
-from dszero.config.validate import document_problems
 from dszero.engine import keepers, ranks, runtime
+from dszero.engine.offload.swap import folder_problem
 from dszero.engine.pipeline.draws import own_generators
 from dszero.engine.sharded_tensor import local
+from dszero.errors import ConfigError
 from dszero.trainer import checks
 from dszero.trainer.planning.planner import free_disk_bytes
 from dszero.trainer.planning.profiling import profile_of
@@ -36,18 +37,17 @@ def choose(trainer: Trainer, settings: Settings) -> Settings:
         batch = example_batch(trainer.fit_loop._data_source.dataloader()) if training else None
     machine, choice = _machine(trainer, settings), None
     with ranks.failing_together():
+        if (path := settings.offload.nvme_path) and (problem := folder_problem(Path(path).expanduser(), 0)):
+            raise ConfigError(f"offload.nvme_path={path}: {problem}.")
         if ranks.rank() == 0:
             on_gpu, module = not machine.is_host_the_device, trainer.lightning_module
             profile, notes = profile_of(
                 module, batch, trainer.precision, trainer.accumulate_grad_batches, on_gpu, training
             )
-            profile = dataclasses.replace(
-                profile, has_blocks=profile.has_blocks or bool(settings.activation_checkpointing)
-            )
-            plan = MemoryPlan(profile, machine, notes, lambda each: _goes_with(each, settings, trainer, training))
+            plan = MemoryPlan(profile, machine, notes, lambda each: _adapted(each, settings, trainer, training))
             choice = plan.require_best().choice
             rank_zero_info(_explanation(plan))
-    return _applied(ranks.from_first(choice), settings)  # type: ignore[arg-type]
+    return applied(ranks.from_first(choice), settings)  # type: ignore[arg-type]
 
 
 def note_if_out_of_memory(error: BaseException) -> None:
@@ -87,29 +87,12 @@ def _machine(trainer: Trainer, settings: Settings) -> Machine:
     )
 
 
-def _applied(choice: Choice, settings: Settings) -> Settings:
-    offload = settings.offload
-    if offload.optimizer != "adaptive":
-        path = offload.nvme_path if "nvme" in (choice.optimizer, choice.parameters) else None
-        offload = dataclasses.replace(offload, optimizer=choice.optimizer, parameters=choice.parameters, nvme_path=path)
-    checkpointing = settings.activation_checkpointing or choice.activation_checkpointing
-    return dataclasses.replace(settings, stage=choice.stage, offload=offload, activation_checkpointing=checkpointing)
-
-
-def _goes_with(choice: Choice, settings: Settings, trainer: Trainer, training: bool) -> bool:
+def _adapted(choice: Choice, settings: Settings, trainer: Trainer, training: bool) -> Choice | None:
     """A pipeline changes how the data is dealt out, so only the user chooses one."""
-    given, chosen = settings.offload, _applied(choice, settings)
-    return (
-        choice.stages == settings.pipeline.stages
-        and (choice.activation_checkpointing or not settings.activation_checkpointing)
-        and given.optimizer in ("none", choice.optimizer, "adaptive" * (choice.optimizer == "none"))
-        and given.parameters in ("none", choice.parameters)
-        and not any(document_problems(chosen.deepspeed, chosen.stage))
-        and not any(
-            combination_problems(chosen.stage, chosen.deepspeed, chosen.pipeline, chosen.compile, chosen.offload)
-        )
-        and not (training and any(checks.callback_problems(trainer, chosen)))
-    )
+    kept = keeping_to(settings, choice)
+    if kept is None or kept.stages != settings.pipeline.stages:
+        return None
+    return None if training and any(checks.callback_problems(trainer, applied(kept, settings))) else kept
 
 
 def _explanation(plan: MemoryPlan) -> str:

@@ -15,7 +15,7 @@ from dszero.config.memory import parse_bytes
 from dszero.config.memory_plan import MemoryPlan
 from dszero.config.resolve import PRECISIONS
 from dszero.engine.pipeline.draws import own_generators
-from dszero.trainer.planning.profiling import profile_of
+from dszero.trainer.planning.profiling import idle_trainer, profile_of
 from dszero.trainer.planning.weightless import outline, without_weights
 
 _SIZE = Kind("bytes, or a size such as '80GiB'", lambda value: value is None or bool(parse_bytes(value)))
@@ -55,9 +55,11 @@ def plan(
     machine = Machine(devices=devices, device=device, host=host, disk=parse_bytes(disk) or 0, is_host_the_device=is_cpu)
 
     module = outline(module, lambda shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
-    if is_overridden("configure_model", module):
-        with without_weights(), own_generators(torch.device("cpu")):
-            module.configure_model()
+    module._trainer = idle_trainer()
+    with without_weights(), own_generators(torch.device("cpu")):
+        if not list(module.parameters()) and not is_overridden("configure_model", module):
+            module.setup("fit")
+        module.configure_model()
     profile, notes = profile_of(module, batch, precision, accumulate_grad_batches, on_gpu=not is_cpu)
     if host is None:
         notes = (*notes, "The host's memory is not given, so it is taken to suffice.")

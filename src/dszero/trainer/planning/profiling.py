@@ -18,7 +18,6 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
-from torchmetrics import Metric
 
 from dszero.config.estimates import Activations, Profile
 from dszero.config.memory import StateBytes
@@ -28,7 +27,7 @@ from dszero.engine.gradients import parameters_of
 from dszero.engine.pipeline.draws import own_generators
 from dszero.engine.pipeline.layers import layers_of, parameters_in
 from dszero.engine.probe import Probes
-from dszero.errors import DSZeroError
+from dszero.errors import ConfigError, DSZeroError
 from dszero.trainer.facts import HALF_DTYPES, weight_bytes
 from dszero.trainer.pipeline.batches import rows_of
 from dszero.trainer.planning.tracing import trace
@@ -52,8 +51,10 @@ def profile_of(
 
     with _quietly(), own_generators(_HOST):
         copy = outline(module, make)
-        copy.log, copy._trainer = lambda *_, **__: None, _idle_trainer()  # type: ignore[method-assign]
+        copy.log, copy._trainer = lambda *_, **__: None, idle_trainer()  # type: ignore[method-assign]
         params, blocks = list(copy.parameters()), repeated_blocks(copy)
+        if not params:
+            raise ConfigError(f"{type(module).__name__} has no parameters to plan for. Build them in configure_model.")
         slots, is_by_element = _optimizer_slots(copy, notes) if training else ({}, True)
         trained = [param for param in params if param.requires_grad and training]
         activations, layers = {}, list[int]()
@@ -125,16 +126,15 @@ def _as_on_the_device(on_gpu: bool) -> Iterator[None]:
         return attend(*args, **kwargs)
 
     with ExitStack() as scope:
-        # A metric's checks read values, and its memory does not count.
-        scope.enter_context(mock.patch.object(Metric, "forward", lambda *_, **__: torch.zeros(())))
         if on_gpu:  # With dropout the CPU's kernel keeps all attention weights, and a GPU's does not.
             scope.enter_context(mock.patch.object(F, "scaled_dot_product_attention", without_dropout))
         yield
 
 
-def _idle_trainer() -> Trainer:
-    """For a `configure_optimizers` that asks how many steps there will be."""
-    return Trainer(accelerator="cpu", devices=1, max_steps=1000, max_epochs=-1, barebones=True)
+def idle_trainer() -> Trainer:
+    """For a hook that asks its Trainer, such as how many steps there will be."""
+    with _quietly():
+        return Trainer(accelerator="cpu", devices=1, max_steps=1000, max_epochs=-1, barebones=True)
 
 
 @contextmanager

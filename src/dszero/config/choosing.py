@@ -1,0 +1,41 @@
+"""Brings the planner's choices and the user's own settings together."""
+
+import dataclasses
+
+from dszero.config.combinations import combination_problems
+from dszero.config.estimates import Choice
+from dszero.config.settings import Settings
+from dszero.config.validate import document_problems
+
+
+def keeping_to(settings: Settings, choice: Choice) -> Choice | None:
+    """`choice`, with all that the user has set apart from the stage. None if the two do not go together."""
+    offload, stages = settings.offload, settings.pipeline.stages
+    given = {name: place for name in ("optimizer", "parameters") if (place := getattr(offload, name)) != "none"}
+    choice = dataclasses.replace(
+        choice,
+        activation_checkpointing=choice.activation_checkpointing or bool(settings.activation_checkpointing),
+        stages=stages if stages > 1 else choice.stages,
+        optimizer=given.get("optimizer", choice.optimizer),
+        parameters=given.get("parameters", choice.parameters),
+    )
+    # The planner may count on a disk for which there is no folder yet.
+    chosen = applied(choice, dataclasses.replace(settings, offload=dataclasses.replace(offload, nvme_path="a folder")))
+    problems = [
+        *document_problems(chosen.deepspeed, chosen.stage),
+        *combination_problems(chosen.stage, chosen.deepspeed, chosen.pipeline, chosen.compile, chosen.offload),
+    ]
+    return None if problems else choice
+
+
+def applied(choice: Choice, settings: Settings) -> Settings:
+    path = settings.offload.nvme_path if choice.swaps else None
+    return dataclasses.replace(
+        settings,
+        stage=choice.stage,
+        offload=dataclasses.replace(
+            settings.offload, optimizer=choice.optimizer, parameters=choice.parameters, nvme_path=path
+        ),
+        pipeline=dataclasses.replace(settings.pipeline, stages=choice.stages),
+        activation_checkpointing=settings.activation_checkpointing or choice.activation_checkpointing,
+    )
