@@ -1,9 +1,11 @@
 """dszero beside its peers. They take turns, each in fresh processes."""
 
 import itertools
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 
@@ -37,7 +39,10 @@ def one_run(count, column, contender):
 
 def import_seconds():
     code = "import lightning, time; start = time.perf_counter(); import dszero; print(time.perf_counter() - start)"
-    return statistics.median(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
+    with tempfile.TemporaryDirectory() as folder:  # The first run leaves bytecode, as an installation does.
+        variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        times = [float(subprocess.check_output([sys.executable, "-c", code], env=variables)) for _ in range(4)]
+    return statistics.median(times[1:])
 
 
 def report(count, turns, plot):

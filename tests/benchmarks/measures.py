@@ -31,6 +31,11 @@ def on_gpu():
     return device().type == "cuda"
 
 
+def is_emulated(precision):
+    """Without bf16 instructions a product takes 50 times as long, and would hide all else."""
+    return precision == "bf16-true" and not on_gpu() and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def train(size, stage, settings=None, steps=2, shape=(1, 16), **flags):
     batches = torch.randint(256, (steps, shape[0], shape[1] + 1))
     model = GPT(**SIZES[size], context=shape[1])

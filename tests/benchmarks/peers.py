@@ -17,7 +17,7 @@ import dszero
 from dszero.config.resolve import Facts, resolve
 from dszero.engine.runtime import import_deepspeed
 from dszero.recipes.gpt import Block
-from tests.benchmarks.measures import Peak, now, on_gpu
+from tests.benchmarks.measures import Peak, is_emulated, now, on_gpu
 from tests.support.ranks import devices
 from tests.support.training import QUIET, device, hooks
 
@@ -71,9 +71,7 @@ def run(contender, precision, width, steps, sample_memory):
     """The seconds of each step, and the peak above the idle process from building the model to the end of `fit`."""
     # It would build a native op for collectives in shared memory, which no other contender has.
     import_deepspeed(device()).ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # Without bf16 instructions a product takes 50 times as long, and would hide all else.
-    is_emulated = precision == "bf16-true" and not torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    rows, length = (8, 1024) if on_gpu() else (1, 4) if is_emulated else (2, 128)
+    rows, length = (8, 1024) if on_gpu() else (1, 4) if is_emulated(precision) else (2, 128)
     batches, ends = torch.randint(WORDS, (steps, rows, length + 1)), []
     name, _, stage = contender.partition(", stage ")
     gc.collect()

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import dszero
 from dszero.recipes import GPT
-from tests.benchmarks.measures import SIZES, Peak, keep_no_freed_blocks, on_gpu
+from tests.benchmarks.measures import SIZES, Peak, is_emulated, keep_no_freed_blocks, on_gpu
 from tests.support.decoders import Decoder, tiny
 from tests.support.memory import LiveBytes
 from tests.support.training import fit, hooks, trainer_for
@@ -69,7 +69,8 @@ def predicted_and_measured(make, stage, precision, shape=(4, 128), settings=None
 
 
 def accuracy(family, size, stage, precision):
-    return predicted_and_measured(lambda: FAMILIES[family](size), stage, precision)
+    shape = (1, 16 if size == "120M" else 128) if is_emulated(precision) else (4, 128)
+    return predicted_and_measured(lambda: FAMILIES[family](size), stage, precision, shape)
 
 
 class Large(L.LightningModule):

@@ -2,14 +2,13 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import hjson
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from dszero.errors import ConfigError
 
@@ -53,6 +52,11 @@ def read_document(source: Any) -> Document:
 
 def plain(section: Any, name: str) -> Any:
     """A `DictConfig` as a dict, with its interpolations resolved. Anything else stays as it is."""
+    if "omegaconf" not in sys.modules:  # Importing it would take a quarter of dszero's own time.
+        return section
+    from omegaconf import DictConfig, OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
     if not isinstance(section, DictConfig):
         return section
     try:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 _FEW_RANKS = 4
 """With more, sending straight to an owner overloads it, and a ring is faster."""
+_TAGS_A_CHANNEL = 2**24
 
 
 def install(backend: Any) -> None:
@@ -27,8 +28,8 @@ def average_in_place(original: Callable[..., None], slices: list[Any], dtype: to
     group, parts = options["process_group"], [part for _, part, _ in slices]
     if any(len(owners) > 1 or output is not None or part.dtype != dtype for owners, part, output in slices):
         original(slices, dtype, **options)
-    elif _sends_to_owners(parts[0], group):
-        _sum_at_owners([(min(owners), part) for owners, part, _ in slices], group)
+    elif sends_to_owners(parts[0], group):
+        SumAtOwners([(min(owners), part) for owners, part, _ in slices], group).wait()
     else:
         dist.all_reduce(parts[0].as_strided([sum(map(len, parts))], [1]), group=group)
 
@@ -49,29 +50,40 @@ def _reduce_scatter(original: Any, output: Tensor, whole: Tensor, op: Any, group
     group = group or dist.group.WORLD
     parts = whole.view(group.size(), -1).unbind()
     is_in_place = output.data_ptr() == parts[group.rank()].data_ptr()
-    if async_op or op != dist.ReduceOp.SUM or not is_in_place or not _sends_to_owners(whole, group):
+    if async_op or op != dist.ReduceOp.SUM or not is_in_place or not sends_to_owners(whole, group):
         return original(output, whole, op=op, group=group, async_op=async_op)
-    return _sum_at_owners(list(enumerate(parts)), group)
+    return SumAtOwners(list(enumerate(parts)), group).wait()
 
 
-@torch.no_grad()
-def _sum_at_owners(parts: Sequence[tuple[int, Tensor]], group: dist.ProcessGroup) -> None:
-    """Only its owner gets the sum of a part, which halves the traffic of an all-reduce."""
-    rank, numbered = group.rank(), [(tag, owner, part) for tag, (owner, part) in enumerate(parts) if part.numel()]
-    sends = _Works([group.send([part], owner, tag) for tag, owner, part in numbered if owner != rank])
-    for tag, _, part in (each for each in numbered if each[1] == rank):
-        received = torch.empty_like(part)
-        for other in (other for other in range(group.size()) if other != rank):
-            group.recv([received], other, tag).wait()
-            part.add_(received)
-    sends.wait()
+class SumAtOwners:
+    """Only its owner gets the sum of a part, which halves the traffic of an all-reduce.
+
+    Sums that are under way at the same time need different `channel`s.
+    """
+
+    def __init__(self, parts: Sequence[tuple[int, Tensor]], group: dist.ProcessGroup, channel: int = 0) -> None:
+        rank, works = group.rank(), []
+        self._received: list[tuple[Tensor, Tensor]] = []
+        for tag, (owner, part) in enumerate((each for each in parts if each[1].numel()), channel * _TAGS_A_CHANNEL):
+            if owner != rank:
+                works.append(group.send([part], owner, tag))
+            for other in (other for other in range(group.size()) if owner == rank != other):
+                self._received.append((part, values := torch.empty_like(part)))
+                works.append(group.recv([values], other, tag))
+        self._works = _Works(works)
+
+    @torch.no_grad()
+    def wait(self) -> None:
+        self._works.wait()
+        for part, values in self._received:
+            part.add_(values)
 
 
 def _is_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
     return tensor.device.type == "cpu" and dist.get_backend(group) == "gloo"
 
 
-def _sends_to_owners(tensor: Tensor, group: dist.ProcessGroup) -> bool:
+def sends_to_owners(tensor: Tensor, group: dist.ProcessGroup) -> bool:
     return _is_gloo(tensor, group) and group.size() <= _FEW_RANKS
 
 

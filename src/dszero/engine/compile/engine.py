@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.engine import ranks
-from dszero.engine.compile import passes
+from dszero.engine.compile import passes, portable
 from dszero.engine.compile.backend import deepcompile
 from dszero.engine.compile.passes import Pass
 from dszero.engine.compile.reducer import EXECUTOR, Reducer
@@ -17,6 +17,7 @@ from dszero.engine.compile.units import Unit
 from dszero.engine.engine import Engine
 from dszero.engine.gradients import gradients_aside, unfrozen
 from dszero.engine.layouts.base import drop_attributes
+from dszero.engine.recycling import Recycler
 
 
 class CompiledEngine(Engine):
@@ -36,6 +37,8 @@ class CompiledEngine(Engine):
         super().__init__(module, params, config, device, fp32_gradients)
         self._while_compiled = ExitStack()
         self._is_profiled = False
+        self._sizes = [shard.master.numel() for shard in self.shards.values()]
+        self._recycler = Recycler(sum(self._sizes), params[0].dtype, device)
 
     def compile(self, units: Sequence[Unit], backend: str, own_passes: Sequence[Pass]) -> None:
         from deepspeed.compile.util import get_deepcompile_handle
@@ -46,6 +49,8 @@ class CompiledEngine(Engine):
             resolved = self._while_compiled.enter_context(compiler)
         self.runtime = get_deepcompile_handle()
         self.reducer = Reducer({param: self._id_of(param) for param in self.shards}, self.device)
+        if isinstance(self.runtime, portable.Runtime):
+            self.runtime.splits = {self._id_of(p): shard.split for p, shard in self.shards.items() if shard.split}
         self._launch(0)
         for unit in units:
             self._compile_unit(unit, resolved)
@@ -93,10 +98,7 @@ class CompiledEngine(Engine):
         return {param: buffers[param] for param in used}, ()
 
     def _gradient_buffers(self) -> dict[Tensor, Tensor]:
-        """New ones for each backward, so that `zero_grad` frees them."""
-        sizes = [shard.master.numel() for shard in self.shards.values()]
-        flat = torch.empty(sum(sizes), dtype=next(iter(self.shards)).dtype, device=self.device)
-        self._lend_buffers(buffers := dict(zip(self.shards, flat.split(sizes), strict=True)))
+        self._lend_buffers(buffers := dict(zip(self.shards, self._recycler.take().split(self._sizes), strict=True)))
         return buffers
 
     def _lend_buffers(self, buffers: dict[Tensor, Tensor]) -> None:

@@ -14,11 +14,16 @@ Stage 1's executor and the offloading of activations and parameters are left out
 import functools
 import math
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from dszero.engine.collectives import SumAtOwners, sends_to_owners
+from dszero.engine.split import Split
 
 _BUCKETS = 2
 
@@ -38,6 +43,7 @@ class _Parameter:
 @dataclass
 class _Bucket:
     values: Tensor
+    channel: int
     used: int = 0
     parts: list[tuple[int, Tensor]] = field(default_factory=list)
     work: Any = None
@@ -63,6 +69,8 @@ class Runtime:
         self._parameters: dict[int, _Parameter] = {}
         self._executors: dict[int, _Executor] = {}
         self._is_profiling = False
+        self.splits: dict[int, Split] = {}
+        """The native runtime knows only its own slices. On gloo it pays to know whose the others are."""
 
     def reset(self) -> None:
         self._executors.clear()
@@ -97,7 +105,7 @@ class Runtime:
     def reduce_grad(self, gradient: Tensor, graph: int, number: int) -> Tensor:
         if not self._is_profiling:
             executor, size = self._executors[graph], gradient.numel()
-            empty = [_Bucket(gradient.new_empty(0)) for _ in range(_BUCKETS)]
+            empty = [_Bucket(gradient.new_empty(0), channel) for channel in range(_BUCKETS)]
             buckets = executor.buckets.setdefault(gradient.dtype, empty)
             if buckets[0].used + size > len(buckets[0].values):
                 self._flush(executor, buckets)
@@ -114,7 +122,7 @@ class Runtime:
         """Send the first bucket off, and make the one that left longest ago the first."""
         sent = buckets.pop(0)
         if sent.parts:
-            sent.work = dist.all_reduce(sent.values[: sent.used], group=self._group, async_op=True)
+            sent.work = self._start_reduction(sent)
         buckets.append(sent)
         free = buckets[0]
         if free.work is not None:
@@ -126,6 +134,17 @@ class Runtime:
             (target.add_ if executor.has_reduced[number] else target.copy_)(own)
             executor.has_reduced[number] = True
         free.used, free.parts, free.work = 0, [], None
+
+    def _start_reduction(self, bucket: _Bucket) -> Any:
+        if not sends_to_owners(bucket.values, self._group):
+            return dist.all_reduce(bucket.values[: bucket.used], group=self._group, async_op=True)
+        splits = [self.splits[number] for number, _ in bucket.parts]
+        pieces = ((owner, split.of(owner)) for split in splits for owner in split.owners())
+        runs = [(owner, sum(own.stop - own.start for _, own in run)) for owner, run in groupby(pieces, itemgetter(0))]
+        parts = bucket.values[: bucket.used].split([size for _, size in runs])
+        return SumAtOwners(
+            [(owner, part) for (owner, _), part in zip(runs, parts, strict=True)], self._group, bucket.channel
+        )
 
     def end_backward(self, _: Any, graph: int, release_buckets: bool) -> None:
         executor = self._executors[graph]

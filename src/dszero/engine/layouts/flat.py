@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.engine import collectives, ranks
 from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
+from dszero.engine.recycling import Recycler
 from dszero.engine.sharded_tensor import local_part
 from dszero.engine.split import Split
 
@@ -44,7 +44,8 @@ class Flat(Layout):
         for param, offset in zip(zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True):
             split = Split(param.numel(), master.numel(), offset + first * master.numel())
             self.shards[param] = Shard(split, param.shape, master.data[split.within_part(ranks.rank())])
-        self._gradient_memory: Tensor | None = None
+        size, recycles = sum(map(Tensor.numel, zero.params_in_partition[0])), own.is_cpu and not zero.cpu_offload
+        self._recycler = Recycler(size, zero.dtype, own.device) if recycles and zero.contiguous_gradients else None
         self._homes = {param: param.data for param in self.shards}
         self._no_gradients = SimpleNamespace(flat_partition=master.new_zeros(1).expand_as(master))
 
@@ -58,18 +59,9 @@ class Flat(Layout):
         self.zero._coalesce_grad_reduction = not self.engine.is_gradient_accumulation_boundary()
         if not self.zero._coalesce_grad_reduction:
             self.zero.setup_buckets()  # The engine counts on a gradient's hook for this, but there may be none.
-            self._offer_gradient_memory()
+            if self._recycler is not None:
+                self.zero.grads_in_partition, self.zero.grads_in_partition_offset = self._recycler.take(), 0
         return ()
-
-    def _offer_gradient_memory(self) -> None:
-        """The host's allocator would map it anew for each backward, which costs more than the reduction itself."""
-        zero, memory = self.zero, self._gradient_memory
-        if self.engine.device.type != "cpu" or zero.cpu_offload or not zero.contiguous_gradients:
-            return
-        if memory is None or _is_shared(memory):
-            memory = torch.empty(sum(map(Tensor.numel, zero.params_in_partition[0])), dtype=zero.dtype, device="cpu")
-        self._gradient_memory = zero.grads_in_partition = memory
-        zero.grads_in_partition_offset = 0
 
     @override
     def include(self, param: Tensor) -> None:
@@ -102,12 +94,7 @@ class Flat(Layout):
 
     @override
     def after_destroy(self) -> None:
-        self._gradient_memory = None
+        self._recycler = None
         for param in self.shards:
             drop_attributes(param, _LEFT_ON_PARAMETERS)
             param.data = param.data.clone()  # A view of the flat buffer would drag all of it into `torch.save`.
-
-
-def _is_shared(tensor: Tensor) -> bool:
-    """Whether more than the tensor itself, and the storage's Python object, refer to its memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
