@@ -33,6 +33,21 @@ every_offload = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture(scope="module")
+def native_ops(tmp_path_factory):
+    """A first build takes minutes, far longer than ranks get for a test, so it has a process and a limit of its own."""
+    device = "torch.device('cuda' if torch.cuda.is_available() else 'cpu')"
+    builds = (f"load_op({name!r}, {device})" for name in ("CPUAdamBuilder", "AsyncIOBuilder"))
+    code = "; ".join(["import torch", "from dszero.engine.native import load_op", *builds])
+    python("-c", code, cwd=tmp_path_factory.mktemp("build"), seconds=1500)
+
+
+@pytest.fixture(autouse=True)
+def native_ops_for_slow_tests(request):
+    if request.node.get_closest_marker("slow"):
+        request.getfixturevalue("native_ops")
+
+
 class Fused(Net):
     """It needs no native build, and has a frozen weight that is large enough for a file."""
 
