@@ -3,7 +3,6 @@
 from dszero import callbacks, tensors
 from dszero.checkpoint.reading import read_checkpoint
 from dszero.config.memory_plan import MemoryPlan
-from dszero.config.sections import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig, StrategyConfig
 from dszero.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -11,12 +10,16 @@ from dszero.errors import (
     DSZeroError,
     NonFiniteError,
     PipelineError,
+    RankError,
     ShardError,
 )
 from dszero.tensors import gathered, offloaded
 from dszero.trainer import registry
 from dszero.trainer.planning.planner import plan
 from dszero.trainer.strategy import DSZeroStrategy
+from dszero.verification.report import Verification
+from dszero.verification.verify import verify
+from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig, StrategyConfig
 
 __all__ = [
     "CheckpointConfig",
@@ -31,14 +34,17 @@ __all__ = [
     "OffloadConfig",
     "PipelineConfig",
     "PipelineError",
+    "RankError",
     "ShardError",
     "StrategyConfig",
+    "Verification",
     "callbacks",
     "gathered",
     "offloaded",
     "plan",
     "read_checkpoint",
     "tensors",
+    "verify",
 ]
 
 registry.register()

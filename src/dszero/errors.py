@@ -43,6 +43,10 @@ class NonFiniteError(DSZeroError, FloatingPointError):
     """Too many steps in a row had gradients that were not finite."""
 
 
+class RankError(DSZeroError, RuntimeError):
+    """Another rank has failed, has ended, or is stuck."""
+
+
 def raise_problems(problems: Iterable[str]) -> None:
     """Raise one `ConfigError` for all of `problems`, if there are any."""
     if unique := list(dict.fromkeys(problems)):

@@ -11,7 +11,6 @@ from lightning.pytorch.core.hooks import ModelHooks
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-import dszero
 from tests.support.training import (
     DDP,
     WIDTH,
@@ -100,15 +99,9 @@ def test_parameters_unused_in_a_step_do_not_move(stage, window):
     assert_trains_as(DDP, stage, WithBranch, batches=6, accumulate_grad_batches=window)
 
 
-@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("stage", [0, 1, 2])
 def test_parameters_used_on_some_ranks(stage):
     assert_trains_as(DDP, stage, lambda: WithBranch(by_rank=True), batches=6)
-
-
-@pytest.mark.ranks(2)
-def test_stage_2_refuses_parameters_used_on_some_ranks():
-    with pytest.raises(dszero.ShardError, match=r"on some ranks only: sometimes\.weight, sometimes\.bias"):
-        fit(2, WithBranch(by_rank=True), {"deepspeed": {"zero_optimization": {"reduce_bucket_size": 10**6}}})
 
 
 class Scheduled(Net):

@@ -4,7 +4,8 @@ import argparse
 import sys
 from importlib.metadata import version
 
-from dszero.cli import checkpoint, plan, train
+from dszero.cli import checkpoint, doctor, plan, train, verify
+from dszero.cli.terminal import exit_with
 from dszero.errors import DSZeroError
 
 
@@ -13,16 +14,25 @@ def main() -> None:
     parser.add_argument("--version", action="version", version=version("dszero"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     commands.add_parser("train", help="train a model; takes Hydra overrides such as strategy.stage=3")
-    planner = commands.add_parser("plan", help="predict the memory of `train`, and find the settings that fit")
-    plan.add_arguments(planner)
+    with_overrides = {
+        "plan": (plan, "predict the memory of `train`, and find the settings that fit"),
+        "verify": (verify, "compare a few steps of `train` with DDP's"),
+    }
+    for name, (command, purpose) in with_overrides.items():
+        command.add_arguments(commands.add_parser(name, help=purpose))
     checkpoint.add_commands(commands.add_parser("checkpoint", help="inspect, convert or export a checkpoint"))
+    doctor.add_arguments(commands.add_parser("doctor", help="check this machine and its packages"))
+
+    name, *rest = sys.argv[1:] or [""]
     try:
-        if sys.argv[1:2] == ["train"]:  # Hydra reads its own arguments.
+        if name == "train" and "--version" in rest:
+            parser.parse_args(["--version"])
+        elif name == "train":  # Hydra reads its own arguments.
             train.main()
-        elif sys.argv[1:2] == ["plan"]:  # Options may stand between the overrides.
-            plan.main(planner.parse_intermixed_args(sys.argv[2:]))
+        elif name in with_overrides:  # Options may stand between the overrides.
+            with_overrides[name][0].main(commands.choices[name].parse_intermixed_args(rest))
         else:
             arguments = parser.parse_args()
             arguments.run(arguments)
     except DSZeroError as error:
-        sys.exit(f"dszero.{type(error).__name__}: {error}")
+        exit_with(error)

@@ -4,18 +4,14 @@ import argparse
 import dataclasses
 import functools
 import json
-import sys
-from pathlib import Path
 from typing import Any
 
-import hydra
-from hydra.errors import HydraException
 from lightning.fabric.connector import _convert_precision_to_unified_args
 from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
-from dszero.cli.sections import Builder, open_sections
+from dszero.cli.sections import Builder, compose
 from dszero.cli.train import set_default_devices
 from dszero.config.choosing import keeping_to
 from dszero.config.keys import integer, require
@@ -36,14 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> None:
-    sys.path.insert(0, str(Path.cwd()))  # For `model._target_=my_file.MyModel`.
-    overrides = open_sections(arguments.overrides)
-    try:
-        with hydra.initialize_config_module("dszero_configs", version_base="1.3"):
-            config = hydra.compose("train", overrides)
-    except HydraException as error:
-        raise ConfigError(str(error).splitlines()[0]) from None
-    module, batch, settings = _build(config, Builder(overrides))
+    config, builder = compose(arguments.overrides)
+    module, batch, settings = _build(config, builder)
     set_default_devices(trainer := config.trainer)
     each, nodes = trainer.devices, trainer.get("num_nodes", 1)
     each = None if each in ("auto", -1) else len(each) if hasattr(each, "append") else each

@@ -2,9 +2,12 @@
 
 import inspect
 import re
+import sys
+from pathlib import Path
 from typing import Any
 
-from hydra.errors import InstantiationException
+import hydra
+from hydra.errors import HydraException, InstantiationException
 from hydra.utils import get_object, instantiate
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningModule
@@ -21,6 +24,18 @@ _IN_A_SECTION = re.compile(r"\+?((?:strategy|trainer|model|data|callbacks|logger
 def open_sections(overrides: list[str]) -> list[str]:
     """Any argument of a section's class may be set, and the class says which there are, so none needs Hydra's `+`."""
     return [f"++{text.lstrip('+')}" if _IN_A_SECTION.match(text) else text for text in overrides]
+
+
+def compose(overrides: list[str]) -> tuple[DictConfig, "Builder"]:
+    """The config of `dszero train`, for a command that makes no run folder."""
+    sys.path.insert(0, str(Path.cwd()))  # For `model._target_=my_file.MyModel`.
+    overrides = open_sections(overrides)
+    try:
+        with hydra.initialize_config_module("dszero_configs", version_base="1.3"):
+            config = hydra.compose("train", ["run_dir=.", *overrides])
+    except HydraException as error:
+        raise ConfigError(str(error).splitlines()[0]) from None
+    return config, Builder(overrides)
 
 
 class Builder:
@@ -53,6 +68,10 @@ class Builder:
         if module is not None and not isinstance(module, LightningModule):
             self.problems.append(f"model._target_: {type(module).__name__} is no lightning.pytorch.LightningModule.")
         return module
+
+    def arguments(self, section: DictConfig) -> dict[str, Any]:
+        """What the section's class would be called with."""
+        return instantiate(section, _convert_="all", _partial_=True).keywords
 
     def check(self, name: str, section: DictConfig) -> None:
         """Only the names of the keys, for a section whose object would not suit this machine."""

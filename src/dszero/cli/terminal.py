@@ -1,4 +1,16 @@
-"""Text from a file, on its way to a terminal."""
+"""Text on its way to a terminal."""
+
+import sys
+from typing import NoReturn
+
+from dszero.engine import ranks
+from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError
+
+
+def exit_with(error: DSZeroError) -> NoReturn:
+    """Without a traceback. What all ranks raise, the first one shows."""
+    is_silent = isinstance(error, ConfigError | CheckpointError | NonFiniteError) and ranks.rank() > 0
+    sys.exit(1 if is_silent else f"dszero.{type(error).__name__}: {error}")
 
 
 def printable(text: str) -> str:

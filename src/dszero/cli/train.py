@@ -1,5 +1,6 @@
 """`dszero train`: a Hydra application."""
 
+import itertools
 import logging
 import os
 import sys
@@ -14,54 +15,49 @@ from hydra.types import RunMode
 from lightning.fabric.utilities.data import _num_cpus_available
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from dszero.cli.run_folder import run_name
 from dszero.cli.sections import Builder, open_sections
-from dszero.cli.terminal import printable
+from dszero.cli.terminal import exit_with, printable
 from dszero.config.keys import integer, require
-from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError, ShardError, raise_problems
+from dszero.errors import ConfigError, DSZeroError, ShardError, raise_problems, some
 from dszero.recipes import LanguageModel
+from dszero.trainer.launch.launcher import Launcher
 
 _SWITCH_OF_CALLBACK = {"checkpoint": "enable_checkpointing", "progress_bar": "enable_progress_bar"}
 
 
 def main() -> None:
     command = list(sys.argv)
-    overrides = open_sections(command[2:])
+    OmegaConf.register_new_resolver("dszero_run", run_name, replace=True)
 
     @hydra.main(config_path="pkg://dszero_configs", config_name="train", version_base="1.3")
-    def app(config: DictConfig) -> None:
-        with mock.patch.object(sys, "argv", command):  # Lightning starts the other ranks with this command.
+    def app(config: DictConfig) -> float | None:
+        with mock.patch.object(sys, "argv", command):  # The other ranks start with this command.
             try:
-                train(config)
+                return train(config)
             except DSZeroError as error:  # Hydra would print a traceback.
-                on_all_ranks = isinstance(error, ConfigError | CheckpointError | NonFiniteError)
-                silent = on_all_ranks and torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
-                sys.exit(1 if silent else f"dszero.{type(error).__name__}: {error}")
+                if HydraConfig.get().mode == RunMode.MULTIRUN:  # The sweeper decides whether to go on.
+                    print(f"dszero.{type(error).__name__}: {error}", file=sys.stderr)
+                    raise
+                exit_with(error)
 
     sys.path.insert(0, str(Path.cwd()))  # For `model._target_=my_file.MyModel`.
-    with mock.patch.object(sys, "argv", [command[0], *overrides]):
+    with mock.patch.object(sys, "argv", [command[0], *open_sections(command[2:])]):
         app()
 
 
-def train(config: DictConfig) -> None:
-    logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
-    logging.getLogger("hydra.utils").disabled = True  # It would repeat each failed import.
-    warnings.filterwarnings("ignore", r"Experiment logs directory .* exists")  # Hydra has just made it.
-    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Between Lightning and torch.
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
-        lambda record: "Tip:" not in record.getMessage()
-    )
+def train(config: DictConfig) -> float | None:
+    """Returns the value of `optimized_metric`, for a sweeper."""
+    quieten()
     require("", seed=(config.seed, integer(0, 2**32 - 1)), **{"sample.tokens": (config.sample.tokens, integer(0))})
     seed_everything(config.seed)
     trainer, model, data = _build(config)
-    if trainer.world_size > 1 and HydraConfig.get().mode == RunMode.MULTIRUN:
-        raise ConfigError(
-            "--multirun would hand the whole sweep to every rank. Add trainer.devices=1, or run each job."
-        )
-    if trainer.num_nodes == 1 and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    talk_over_loopback(trainer.num_nodes)
+    _keep_earlier_metrics(trainer)
 
     if isinstance(model, LanguageModel):
         _train_recipe(config, trainer, model, data)
@@ -74,6 +70,39 @@ def train(config: DictConfig) -> None:
     for logger in trainer.loggers:
         file = logger.experiment.metrics_file_path if isinstance(logger, CSVLogger) else None
         trainer.print(f"Metrics:    {file if isinstance(file, str) else logger.log_dir or logger.save_dir}")
+    return _optimized_metric(config.optimized_metric, trainer)
+
+
+def quieten() -> None:
+    logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
+    logging.getLogger("hydra.utils").disabled = True  # It would repeat each failed import.
+    warnings.filterwarnings("ignore", r"Experiment logs directory .* exists")  # Hydra has just made it.
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Between Lightning and torch.
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
+        lambda record: "Tip:" not in record.getMessage()
+    )
+
+
+def talk_over_loopback(nodes: int) -> None:
+    if nodes == 1 and sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def _keep_earlier_metrics(trainer: Trainer) -> None:
+    """After a restart in the same folder, the CSV logger would delete them."""
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        if isinstance(logger, CSVLogger) and (file := Path(logger.log_dir) / "metrics.csv").exists():
+            names = (file.with_stem(f"metrics-{number}") for number in itertools.count(1))
+            file.rename(next(name for name in names if not name.exists()))
+
+
+def _optimized_metric(name: str | None, trainer: Trainer) -> float | None:
+    metrics = trainer.callback_metrics
+    if name is None:
+        return float(metrics["val_loss"]) if "val_loss" in metrics else None
+    if name not in metrics:
+        raise ConfigError(f"optimized_metric={name}: the run did not log it. It has {some(metrics, 20) or 'none'}.")
+    return float(metrics[name])
 
 
 def _build(config: DictConfig) -> tuple[Trainer, LightningModule, LightningDataModule | None]:
@@ -88,6 +117,8 @@ def _build(config: DictConfig) -> tuple[Trainer, LightningModule, LightningDataM
     trainer = builder.build("trainer", config.trainer, **parts)
     model = builder.build_module(config.model)
     raise_problems(builder.problems)
+    if type(stock := trainer.strategy.launcher) is _SubprocessScriptLauncher:  # So that `strategy=ddp` sweeps too.
+        trainer.strategy._launcher = Launcher(stock.cluster_environment, stock.num_processes, stock.num_nodes)
     return trainer, model, data
 
 
@@ -106,7 +137,9 @@ def _train_recipe(config: DictConfig, trainer: Trainer, model: LanguageModel, da
 
     before = validation_loss(config.ckpt_path)
     trainer.fit(model, data, ckpt_path=config.ckpt_path)
+    of_training = dict(trainer.callback_metrics)
     trainer.print(f"\nValidation loss: {before} before, {validation_loss()} after")
+    trainer.callback_metrics.update(of_training | trainer.callback_metrics)
     if trainer.is_global_zero and config.sample.tokens:
         try:
             print(f"\nSample:\n{printable(model.sample(str(config.sample.prompt), config.sample.tokens))}\n")

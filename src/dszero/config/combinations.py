@@ -5,7 +5,7 @@ from typing import Any
 
 from dszero.config.document import Document
 from dszero.config.keys import ZERO3_ALIASES
-from dszero.config.sections import CompileConfig, OffloadConfig, PipelineConfig
+from dszero_configs.schema import CompileConfig, OffloadConfig, PipelineConfig
 
 _IGNORED_BY_DEEPCOMPILE = (
     "communication_data_type",

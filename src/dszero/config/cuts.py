@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-from dszero.config.sections import PipelineConfig
 from dszero.errors import ConfigError
+from dszero_configs.schema import PipelineConfig
 
 _MICRO_BATCHES_A_STAGE = 4
 

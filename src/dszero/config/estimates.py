@@ -7,7 +7,7 @@ from typing import Any
 from dszero.config.cuts import micro_batch_count, stage_bounds
 from dszero.config.memory import StateBytes
 from dszero.config.resolve import PERSISTENCE_THRESHOLD, bucket_size
-from dszero.config.sections import PipelineConfig
+from dszero_configs.schema import PipelineConfig
 
 USABLE = 0.9
 """The share of a device that tensors may take. The rest is for the CUDA context and fragmentation."""

@@ -12,9 +12,9 @@ from dszero.config.combinations import combination_problems
 from dszero.config.document import Document, plain, read_document
 from dszero.config.keys import FLAG, NAMES, TEXT, Kind, integer, one_of
 from dszero.config.memory import parse_bytes
-from dszero.config.sections import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
 from dszero.config.validate import AUTO, document_problems
 from dszero.errors import ConfigError, nearest, raise_problems
+from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
 
 DEFAULT_STAGE = 2
 DEFAULT_PIPELINE_STAGE = 1
@@ -35,6 +35,7 @@ class Settings:
     gather_gradients: bool | str
     deepspeed: Document
     timeout: timedelta | None
+    start_method: str
 
     @property
     def is_pipelined(self) -> bool:
@@ -88,6 +89,7 @@ _KINDS = {
     "stage": one_of(0, 1, 2, 3, AUTO, None),
     "gather_gradients": one_of(AUTO, True, False),
     "timeout": _SECONDS,
+    "start_method": one_of("popen", "fork"),
     "activation_checkpointing": _CLASS_NAMES,
     "pipeline.stages": integer(1),
     "pipeline.micro_batches": Kind(integer(1).name, lambda value: value is None or integer(1).accepts(value)),
@@ -171,6 +173,7 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         gather_gradients=given.get("gather_gradients", AUTO),
         deepspeed=document,
         timeout=timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout,
+        start_method=given.get("start_method", "popen"),
     )
 
 

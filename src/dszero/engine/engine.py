@@ -18,7 +18,7 @@ from dszero.engine.keepers import is_gathered
 from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
 from dszero.engine.twin import State, Twin, is_placed, place_state, stand_in_for, step_copy
-from dszero.errors import ShardError, some
+from dszero.errors import ShardError
 
 
 class Root(nn.Module):
@@ -180,30 +180,17 @@ class Engine:
         return arrivals
 
     def _agree_on_used_parameters(self, arrivals: dict[Tensor, int]) -> list[Tensor]:
-        """The parameters that have a gradient on any rank. Refuses a backward that the ranks would reduce unalike."""
+        """The parameters that have a gradient on any rank."""
         params, layout = list(self.shards), self.layout
         used = [param in arrivals or param.grad is not None for param in params]
-        order = [0 if layout.reduces_in_any_order(param) else arrivals.get(param, 0) for param in params]
-        agreed = ranks.maximum([*used, *order, *(-place for place in order)])
-        anywhere, latest, earliest = (agreed[i * len(params) : (i + 1) * len(params)] for i in range(3))
-        if any(late != -early for late, early in zip(latest, earliest, strict=True)):
-            self._refuse_uneven_use(dict(zip(params, zip(latest, earliest, strict=True), strict=True)))
+        layout.after_backward()
+        order = hash(tuple(arrivals.get(param, 0) for param in params)) // 2
+        *anywhere, highest, lowest = ranks.maximum([*used, order, -order])
         params = [param for param, is_used in zip(params, anywhere, strict=True) if is_used]
-        layout.before_reduction(params)
+        layout.before_reduction(params, alike=highest == -lowest)
         for param in params:
-            if param not in arrivals:
-                layout.include(param)
+            layout.include(param)
         return params
-
-    def _refuse_uneven_use(self, places: dict[Tensor, tuple[int, int]]) -> None:
-        named = {name: places[p] for name, p in self.root.module.named_parameters() if p in places}
-        missed = [name for name, (late, early) in named.items() if late and not early]
-        moved = [name for name, (late, early) in named.items() if late != -early]
-        cause = f"on some ranks only: {some(missed)}" if missed else f"in a different order on each rank: {some(moved)}"
-        raise ShardError(
-            f"These parameters got a gradient {cause}. This stage reduces gradients as they appear, so every rank "
-            "must use the same parameters in the same order. Use stage 0, or stage 1 without overlap_comm."
-        )
 
     def _take_gradients(self) -> dict[Tensor, Tensor]:
         """Empty `p.grad`, and return this rank's share of what was there."""

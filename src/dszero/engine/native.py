@@ -23,8 +23,13 @@ class BuildError(DSZeroError):
     """Its message says why, as a clause."""
 
 
-def load_op(builder_name: str, device: torch.device) -> Any:
-    import ninja
+def is_built(builder_name: str, device: torch.device) -> bool:
+    builder, folder = _find(builder_name, device)
+    return folder is None or (folder / f"{builder.name}.so").exists()
+
+
+def _find(builder_name: str, device: torch.device) -> tuple[Any, Path | None]:
+    """The op's builder, and the folder of its build unless it was installed with DeepSpeed."""
     from torch.utils.cpp_extension import _get_build_directory, get_cxx_compiler
 
     import_deepspeed(device)
@@ -33,11 +38,22 @@ def load_op(builder_name: str, device: torch.device) -> Any:
 
     builder = get_accelerator().create_op_builder(builder_name)
     if installed_ops.get(builder.name):
-        return builder.load(verbose=False)
+        return builder, None
     if not shutil.which(get_cxx_compiler()):
         raise BuildError(f"there is no C++ compiler ({get_cxx_compiler()}): install g++, or name one in CXX")
     try:
-        folder = Path(_get_build_directory(builder.name, verbose=False))
+        return builder, Path(_get_build_directory(builder.name, verbose=False))
+    except OSError as error:
+        raise BuildError(f"there is no folder to build in ({error}): set TORCH_EXTENSIONS_DIR") from error
+
+
+def load_op(builder_name: str, device: torch.device) -> Any:
+    import ninja
+
+    builder, folder = _find(builder_name, device)
+    if folder is None:
+        return builder.load(verbose=False)
+    try:
         with (folder / "dszero.lock").open("w") as lock:
             # The kernel drops this lock when its holder dies. torch's is a file that stays, and then blocks for ever.
             fcntl.flock(lock, fcntl.LOCK_EX)

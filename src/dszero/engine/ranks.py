@@ -1,6 +1,7 @@
 """The ranks of this job, and how they come to one decision."""
 
 import functools
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -46,12 +47,19 @@ def _group(world: dist.ProcessGroup, members: tuple[int, ...], purpose: str | No
     return dist.new_group(list(members), timeout, backend="gloo" if purpose else None)
 
 
-def maximum(values: list[int]) -> list[int]:
+def forget_groups() -> None:
+    """After the job's process group is destroyed. Their sockets and threads last as long as any reference."""
+    _group.cache_clear()
+    if deepspeeds := sys.modules.get("deepspeed.utils.groups"):
+        vars(deepspeeds)["_WORLD_GROUP"] = None
+
+
+def maximum(values: list[int], purpose: str = "decisions") -> list[int]:
     """The largest that any rank has of each value."""
     if world_size() == 1:
         return values
     tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host_group())
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host_group(purpose))
     return tensor.tolist()
 
 

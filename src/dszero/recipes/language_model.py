@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from dszero.config.keys import AMOUNT, require
+from dszero.recipes.batches import run_seed
 
 
 class LanguageModel(LightningModule, ABC):
@@ -29,6 +30,12 @@ class LanguageModel(LightningModule, ABC):
 
     @abstractmethod
     def decode(self, tokens: list[int]) -> str: ...
+
+    @override
+    def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
+        """So that a resumed run drops out what the unbroken one would."""
+        replica = (self.trainer.distributed_sampler_kwargs or {}).get("rank", 0)
+        torch.manual_seed(hash((run_seed(), replica, self.trainer.fit_loop.total_batch_idx)))
 
     @override
     def training_step(self, batch: Tensor) -> Tensor:

@@ -17,10 +17,10 @@ from dszero.checkpoint.reading import read_checkpoint
 from dszero.checkpoint.sharded_writer import Shards
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS, Checkpoint
-from dszero.config.sections import CheckpointConfig
 from dszero.engine import ranks
 from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, some
+from dszero_configs.schema import CheckpointConfig
 
 
 class Checkpoints:

@@ -10,11 +10,13 @@ from typing import Any, NoReturn
 from lightning.pytorch.strategies import StrategyRegistry
 
 from dszero.errors import ConfigError
-from dszero.trainer.strategy import OTHER_PACKAGE, DSZeroStrategy
+from dszero.trainer.launched_strategy import OTHER_PACKAGE
+from dszero.trainer.strategy import DSZeroStrategy
 
 _SETTINGS_OF_NAME: dict[str, dict[str, Any]] = {
     "dszero": {},
     **{f"dszero_stage_{stage}": {"stage": stage} for stage in range(4)},
+    "dszero_notebook": {"start_method": "fork"},
     "dszero_auto": {"stage": "auto"},
     "dszero_stage_2_offload": {"stage": 2, "offload": {"optimizer": "cpu"}},
     "dszero_stage_3_offload": {"stage": 3, "offload": {"optimizer": "cpu", "parameters": "cpu"}},

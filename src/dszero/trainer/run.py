@@ -1,6 +1,7 @@
 """One call of fit, validate, test or predict: its checks, and the life of its engine."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -34,6 +35,7 @@ from dszero.trainer import checks, replicas
 from dszero.trainer.facts import batch_size_of, read_facts, state_bytes, weight_bytes
 from dszero.trainer.file_sections import set_up_optimizers
 from dszero.trainer.generating import generating_together
+from dszero.trainer.launch.hydra_job import HydraJob
 from dszero.trainer.offloading import Offloading
 from dszero.trainer.recomputing import blocks_to_recompute, recomputing
 from dszero.trainer.stepper import Stepper
@@ -197,6 +199,8 @@ class Run:
         facts, stage = self._facts(), self.settings.stage
         self._raise(conflicts(self.settings, facts))
         self.view.engine.set_batch_size(batch_entries(facts))
+        if self.trainer.is_global_zero and (hydra := HydraJob.current()):
+            (hydra.folder / "deepspeed_config.json").write_text(json.dumps(self.config, indent=2), encoding="utf-8")
         whole, held = self._state_bytes()
         batch = batch_entries(facts)["train_batch_size"] if facts.batch_size else "unknown"
         parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(held).items())

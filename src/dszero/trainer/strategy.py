@@ -1,6 +1,5 @@
 """The strategy: each of Lightning's hooks, handed to the part that does the work."""
 
-import atexit
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
-from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import CheckpointIO, Precision
@@ -25,9 +23,7 @@ from typing_extensions import override
 from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS
-from dszero.config.sections import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
 from dszero.config.settings import Settings, parse_settings
-from dszero.engine import ranks
 from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale
 from dszero.engine.stepping import route_step
@@ -38,21 +34,18 @@ from dszero.trainer.building import building_sharded
 from dszero.trainer.checkpointing import Checkpoints
 from dszero.trainer.compiled_run import CompiledRun
 from dszero.trainer.facts import HALF_DTYPES
+from dszero.trainer.launched_strategy import LaunchedStrategy
 from dszero.trainer.pipeline.checks import mesh_problems
 from dszero.trainer.pipeline.run import PipelineRun
 from dszero.trainer.planning import auto
-from dszero.trainer.replica_strategy import ReplicaStrategy
 from dszero.trainer.run import Run
 from dszero.trainer.stepper import Stepper
+from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
 
-OTHER_PACKAGE = (
-    "This Trainer comes from `pytorch_lightning`, whose classes are not those of `lightning.pytorch`. "
-    "Import the Trainer, the module and the callbacks from `lightning.pytorch`."
-)
 _RAISED_ON_EVERY_RANK = (ConfigError, CheckpointError, NonFiniteError)
 
 
-class DSZeroStrategy(ReplicaStrategy):
+class DSZeroStrategy(LaunchedStrategy):
     """Trains as DDP does, with the model's state sharded by DeepSpeed. `docs/settings.md` describes the arguments."""
 
     strategy_name = "dszero"
@@ -69,6 +62,7 @@ class DSZeroStrategy(ReplicaStrategy):
         gather_gradients: bool | str = "auto",
         deepspeed: Mapping[str, Any] | PathLike | None = None,
         timeout: timedelta | float | None = None,
+        start_method: str = "popen",
         process_group_backend: str | None = None,
         cluster_environment: ClusterEnvironment | None = None,
         accelerator: Accelerator | None = None,
@@ -86,6 +80,7 @@ class DSZeroStrategy(ReplicaStrategy):
             "checkpoint": checkpoint,
             "gather_gradients": gather_gradients,
             "deepspeed": deepspeed,
+            "start_method": start_method,
         }
         lightnings: dict[str, Any] = {
             "process_group_backend": process_group_backend,
@@ -143,12 +138,6 @@ class DSZeroStrategy(ReplicaStrategy):
     # Set-up and teardown
 
     @override
-    def _configure_launcher(self) -> None:
-        if type(self.accelerator).__module__.startswith("pytorch_lightning."):
-            raise ConfigError(OTHER_PACKAGE)
-        super()._configure_launcher()
-
-    @override
     def connect(self, model: LightningModule) -> None:
         super().connect(model)
         self._healthy, self.settings = True, self._given
@@ -159,11 +148,7 @@ class DSZeroStrategy(ReplicaStrategy):
 
     @override
     def setup_distributed(self) -> None:
-        ours = not dist.is_initialized()
         super().setup_distributed()
-        if ours and dist.get_backend() != "nccl":  # Lightning sees to NCCL.
-            atexit.register(_destroy_dist_connection)
-        ranks.host_group()  # Making a group takes all ranks, which its first use may not wait for.
         raise_problems(mesh_problems(self.settings.pipeline.stages, self.world_size))
         self._replicas()
 
@@ -209,6 +194,7 @@ class DSZeroStrategy(ReplicaStrategy):
         if self._run.stepper:
             self._stepper = self._run.stepper
             self._checkpoints.note_what_trains()
+        self._guard(trainer)
 
     @DDPStrategy.optimizers.setter  # type: ignore[attr-defined]
     def optimizers(self, optimizers: list[Optimizer]) -> None:
@@ -253,6 +239,7 @@ class DSZeroStrategy(ReplicaStrategy):
                 run.stop(self._healthy)
             if self.lightning_module is not None:
                 file_sections.take_back_optimizer(self.lightning_module)
+                self._unguard(self.lightning_module.trainer)
             super().teardown()
 
     @property
@@ -344,6 +331,7 @@ class DSZeroStrategy(ReplicaStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
+        self._require_all_ranks()
         if self._run:
             self._run.share_buffers()
         return self._checkpoints.module_state()

@@ -43,8 +43,6 @@ class Layout(ABC):
     reuses_gradient_memory: ClassVar[bool] = False
     can_defer: bool = False
     """Whether gradients can stay local and unreduced until a later backward."""
-    reduces_in_backward: bool = False
-    """Whether gradients are reduced in the order in which they appear, which must then be that of every rank."""
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         self.engine = engine
@@ -64,14 +62,14 @@ class Layout(ABC):
         """Given the gradients that exist, return the parameters whose gradient the engine will add to in place."""
         return ()
 
-    def reduces_in_any_order(self, param: Tensor) -> bool:
-        return not self.reduces_in_backward
+    def after_backward(self) -> None:  # noqa: B027
+        """Before the ranks tell each other which parameters they used."""
 
-    def before_reduction(self, used: Sequence[Tensor]) -> None:  # noqa: B027
-        """`used` are the parameters that have a gradient on any rank."""
+    def before_reduction(self, used: Sequence[Tensor], alike: bool) -> None:  # noqa: B027
+        """`used` have a gradient on any rank. `alike` says whether all ranks got the same ones in the same order."""
 
     def include(self, param: Tensor) -> None:
-        """Have a parameter join the reduction, though this rank's last backward did not reach it."""
+        """Have a parameter that is `used` join the reduction, though this rank may have no gradient for it."""
         if param.grad is None:
             param.grad = torch.zeros_like(param)
 

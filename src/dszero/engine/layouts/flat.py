@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from dszero.engine import collectives, ranks
 from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
+from dszero.engine.layouts.ordering import Ordering
 from dszero.engine.recycling import Recycler
 from dszero.engine.sharded_tensor import local_part
 from dszero.engine.split import Split
@@ -25,7 +26,10 @@ class Flat(Layout):
         super().__init__(engine, params)
         self.zero = zero = engine.optimizer
         self.can_defer = not zero.partition_gradients
-        self.reduces_in_backward = zero.partition_gradients or zero.overlap_comm
+        self._process, self._ordering = zero.process_gradients, None
+        if zero.partition_gradients or zero.overlap_comm:
+            self._ordering = Ordering(params, zero.reduce_bucket_size, self._send)
+            zero.process_gradients = self._on_arrival
         leave_loss_scaling_to_us(zero)
         zero.check_grad_overflow = False
         zero.allreduce_and_scatter = functools.partial(collectives.average_in_place, zero.allreduce_and_scatter)
@@ -58,15 +62,35 @@ class Flat(Layout):
         self.zero.clear_backward_seen_flag()
         self.zero._coalesce_grad_reduction = not self.engine.is_gradient_accumulation_boundary()
         if not self.zero._coalesce_grad_reduction:
+            if self._ordering:
+                self._ordering.begin()
             self.zero.setup_buckets()  # The engine counts on a gradient's hook for this, but there may be none.
             if self._recycler is not None:
                 self.zero.grads_in_partition, self.zero.grads_in_partition_offset = self._recycler.take(), 0
         return ()
 
+    def _on_arrival(self, param: Tensor, _: int) -> None:
+        if self._ordering and not self.zero._coalesce_grad_reduction:
+            self._ordering.add(param)
+
+    def _send(self, param: Tensor) -> None:
+        super().include(param)
+        self._process(param, 0)
+
+    @override
+    def after_backward(self) -> None:
+        if self._ordering:
+            self._ordering.finish()
+
+    @override
+    def before_reduction(self, used: Sequence[Tensor], alike: bool) -> None:
+        if self._ordering:
+            self._ordering.learn(alike)
+
     @override
     def include(self, param: Tensor) -> None:
-        super().include(param)
-        self.zero.process_gradients(param, 0)
+        if not self._ordering or param not in self._ordering.sent:
+            self._send(param)
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:

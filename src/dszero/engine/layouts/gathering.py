@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dszero.engine import partition
+from dszero.engine.lockstep import Lockstep
+from dszero.errors import some
 
 _PINNED = -1
 """Stands among the ids of the modules that use a parameter."""
+_FORWARD, _BACKWARD, _REDUCING = "uses {}", "runs the backward of {}", "has a gradient for {}"
 
 
 class Gathering:
@@ -22,12 +25,45 @@ class Gathering:
         self._paused: list[set[nn.Module]] = []
         self._pinned: dict[Any, None] = {}
         self._graph_is_kept = False
+        self._lockstep: Lockstep | None = None
+        self._events: dict[tuple[str, int], int] = {}
         self._mend_forward()
         self._mend_repeated_backward()
         self._handles = [handle for module in root.modules() for handle in self._mend_outputs(module)]
         self._handles.append(root.register_forward_pre_hook(lambda *_: self._await_writes(), prepend=True))
         for param in root.parameters():
             vars(param).update(ds_prefetches=root.ds_inflight_param_registry, ds_on_use=self._on_use)
+
+    def keep_ranks_in_step(self, reducer: Any) -> None:
+        """`reducer` is the engine's optimizer, if it trains."""
+        root, gatherer = self._root.get_submodule("module"), self._gatherer
+        name_of = {id(param): name for name, param in root.named_parameters()}
+        name_of |= {id(module): some(names, 3) for module in root.modules() if (names := _gathers(module, name_of))}
+        events = [(doing, key) for doing in (_FORWARD, _BACKWARD, _REDUCING) for key in name_of]
+        self._events = {event: number for number, event in enumerate(events, 1)}
+        self._lockstep = Lockstep(["ends its step", *(doing.format(name_of[key]) for doing, key in events)])
+
+        def announce(owner: Any, method: str, doing: str, is_idle: Callable[[Any], bool]) -> None:
+            def run(subject: Any, action: Callable[[Any], None] = getattr(owner, method)) -> None:  # noqa: B008
+                if not is_idle(subject):
+                    self._pass_through(doing, subject)
+                action(subject)
+
+            setattr(owner, method, run)
+
+        announce(gatherer, "pre_sub_module_forward_function", _FORWARD, self.is_paused)
+        announce(gatherer, "pre_sub_module_backward_function", _BACKWARD, lambda _: False)
+        if reducer is not None:
+            method = "reduce_ready_partitions_and_remove_grads"
+            announce(reducer, method, _REDUCING, lambda _: reducer._coalesce_grad_reduction)
+
+    def _pass_through(self, doing: str, subject: object) -> None:
+        if self._lockstep and (event := self._events.get((doing, id(subject)))):
+            self._lockstep.pass_through(event)
+
+    def end_step(self) -> None:
+        if self._lockstep and not self._paused:
+            self._lockstep.pass_through(0)
 
     def _mend_forward(self) -> None:
         from deepspeed.runtime.zero import parameter_offload
@@ -84,6 +120,7 @@ class Gathering:
         """Inside a step, gather a weight that the user's code reaches past its module, as through `parameters()`."""
         if self._paused or not self._root._parameters._in_forward:  # type: ignore[attr-defined]
             return None
+        self._pass_through(_FORWARD, param)
         self._await_writes()
         partition.hold(param, _PINNED)
         self.pin(param)
@@ -138,6 +175,10 @@ class Gathering:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+
+def _gathers(module: nn.Module, name_of: dict[int, str]) -> list[str]:
+    return [name_of[id(param)] for param in module.parameters(recurse=bool(vars(module).get("_z3_leaf")))]
 
 
 @dataclass

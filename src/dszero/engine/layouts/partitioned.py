@@ -26,7 +26,6 @@ _ADDED_TO_MODULES = {
 class Partitioned(Layout):
     partitions_weights = True
     reuses_gradient_memory = True
-    reduces_in_backward = True
 
     @classmethod
     @override
@@ -64,6 +63,8 @@ class Partitioned(Layout):
         super().__init__(engine, params)
         self.zero = zero = engine.optimizer
         self.gathering = Gathering(engine.module, zero.parameter_offload if params else zero)
+        if not engine.is_deepcompile_enabled():  # Its graphs communicate by themselves, and it has its own check.
+            self.gathering.keep_ranks_in_step(zero if params else None)
         if not params:
             return
 
@@ -111,12 +112,12 @@ class Partitioned(Layout):
         return in_place
 
     @override
-    def reduces_in_any_order(self, param: Tensor) -> bool:
-        return partition.is_reduced_with_its_leaf(param)
+    def after_backward(self) -> None:
+        self.gathering.end_step()
 
     @override
     def include(self, param: Tensor) -> None:
-        """Only a leaf module's parameter gets here, and the engine has reduced zeros for it."""
+        """The ranks have kept in step, and the engine has reduced zeros for what a leaf module did not use."""
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
@@ -136,6 +137,7 @@ class Partitioned(Layout):
 
     @override
     def after_evaluation_step(self) -> None:
+        self.gathering.end_step()
         self.gathering.settle()
 
     @override

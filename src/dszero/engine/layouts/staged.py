@@ -54,7 +54,7 @@ class Staged(Layout):
         return self.inner.before_backward(held)
 
     @override
-    def before_reduction(self, used: Sequence[Tensor]) -> None:
+    def before_reduction(self, used: Sequence[Tensor], alike: bool) -> None:
         for param in filter(self._ties.__contains__, used):
             gradient = torch.zeros_like(param) if param.grad is None else param.grad.contiguous()
             dist.reduce(gradient, self._owner(param), group=self._ties[param])

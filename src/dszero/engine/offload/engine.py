@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from dszero.config.sections import OffloadConfig
 from dszero.engine.engine import Engine
 from dszero.engine.layouts import Layout
 from dszero.engine.offload.host_adam import HostAdam
@@ -18,6 +17,7 @@ from dszero.engine.offload.layouts import OffloadedFlat, OffloadedPartitioned
 from dszero.engine.offload.swap import Swap
 from dszero.engine.sharded_tensor import ShardedTensor, local
 from dszero.engine.twin import State
+from dszero_configs.schema import OffloadConfig
 
 
 class OffloadedEngine(Engine):

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dszero.config.cuts import stage_bounds
-from dszero.config.sections import PipelineConfig
 from dszero.engine import keepers, ranks, staged
 from dszero.engine.mesh import Mesh
 from dszero.engine.partition import shape_of
 from dszero.engine.pipeline.layers import Layer, layers_of, parameters_in
+from dszero_configs.schema import PipelineConfig
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,8 @@ def note_if_out_of_memory(error: BaseException) -> None:
 
 def example_batch(loaders: Any) -> Any:
     """A batch like the first, or None where taking one might use it up."""
+    if hasattr(loaders, "example_batch"):
+        return loaders.example_batch()
     if isinstance(loaders, DataLoader):
         size, data = getattr(loaders.batch_sampler, "batch_size", None), loaders.dataset
         if isinstance(data, IterableDataset) or size is None:

@@ -1,4 +1,4 @@
-"""The sections of the strategy's settings. They are also Hydra structured configs."""
+"""The strategy's settings as Hydra structured configs."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -93,6 +93,9 @@ class StrategyConfig:
 
     timeout: float | None = None
     """Seconds that a rank waits for the others."""
+
+    start_method: str = "popen"
+    """`fork` is for notebooks."""
 
     process_group_backend: str | None = None
     """By default NCCL on CUDA, and gloo on CPU."""

@@ -10,7 +10,8 @@ defaults:
   - override hydra/hydra_logging: none
 
 seed: 0
-ckpt_path: null # A checkpoint to resume from.
+ckpt_path: null # A checkpoint to resume from, or "last".
+optimized_metric: null # What a job returns to a sweeper. By default val_loss.
 run_dir: ${hydra:runtime.output_dir}
 
 sample: # What the built-in models generate after training.
@@ -28,5 +29,9 @@ callbacks:
     _target_: lightning.pytorch.callbacks.TQDMProgressBar
 
 hydra:
+  run:
+    dir: outputs/${dszero_run:}
+  sweep:
+    dir: multirun/${dszero_run:}
   help:
     app_name: dszero train

@@ -1,1 +1,0 @@
-"""The Hydra tree of `dszero train`."""

@@ -1,0 +1,2 @@
+_target_: regression.Sums
+batch_size: 16

@@ -1,0 +1,3 @@
+_target_: regression.Regressor
+width: 64
+lr: 0.01

@@ -1,0 +1,24 @@
+"""The folder of a run of `dszero train`. All its ranks must name the same one, also after a restart."""
+
+import functools
+import os
+import sys
+import zlib
+from datetime import datetime
+
+from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from torch.distributed import TCPStore
+
+
+@functools.cache
+def run_name() -> str:
+    variables, now = os.environ, datetime.now().strftime("%Y-%m-%d/%H-%M-%S")
+    if SLURMEnvironment.detect() and "SLURM_JOB_ID" in variables:  # A job may run several commands.
+        return f"slurm-{variables['SLURM_JOB_ID']}/{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
+    if not TorchElasticEnvironment.detect():
+        return now
+    if variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return f"torchrun/{variables['TORCHELASTIC_RUN_ID']}"
+    # torchrun's own store outlives the ranks. The first to ask names the run.
+    store = TCPStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]))
+    return store.compare_set("dszero/run", "", now).decode()

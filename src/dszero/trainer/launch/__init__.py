@@ -1,0 +1,1 @@
+"""Starts the ranks, and sees that they end together."""

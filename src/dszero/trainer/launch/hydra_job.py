@@ -1,0 +1,102 @@
+"""What launching needs to know of the Hydra job that this process may be running."""
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from dszero.errors import ConfigError
+
+_OF_THE_SWEEP = ("hydra/sweeper", "hydra/launcher", "hydra.sweeper", "hydra.launcher", "hydra.mode", "hydra.sweep.")
+
+
+class HydraJob:
+    def __init__(self, config: Any) -> None:
+        self._config = config
+
+    @classmethod
+    def current(cls) -> "HydraJob | None":
+        if "hydra" not in sys.modules:
+            return None
+        from hydra.core.hydra_config import HydraConfig
+
+        # Tests that compose a config often set it too, with no job around them.
+        config: Any = HydraConfig.get() if HydraConfig.initialized() else None
+        return cls(config) if config and "output_dir" in config.runtime else None
+
+    @property
+    def folder(self) -> Path:
+        return Path(self._config.runtime.output_dir)
+
+    @property
+    def started_in(self) -> str:
+        return self._config.runtime.cwd
+
+    @property
+    def is_of_a_sweep(self) -> bool:
+        return "num" in self._config.job and self._config.mode.name == "MULTIRUN"
+
+    @property
+    def overrides(self) -> list[str]:
+        from omegaconf import OmegaConf
+
+        return OmegaConf.to_container(self._config.overrides.task)  # type: ignore[return-value]
+
+    def arguments_for(self, rank: int) -> list[str]:
+        """Those that make the program run this one job, in this job's folder."""
+        from hydra._internal.utils import get_args_parser
+        from omegaconf import OmegaConf
+
+        config = self._config
+        if self.is_of_a_sweep and not config.launcher._target_.endswith(".BasicLauncher"):
+            raise ConfigError(
+                f"hydra/launcher={config.runtime.choices.get('hydra/launcher')} runs jobs in workers, which cannot "
+                "start further ranks. Use the basic launcher, or submitit with a task for each device."
+            )
+        given = get_args_parser().parse_known_intermixed_args()[0]
+        words = [word for word in given.overrides if "=" not in word and not word.startswith("~")]  # A subcommand.
+        names = ("config_path", "config_name", "config_dir")
+        options = [f"--{name.replace('_', '-')}={getattr(given, name)}" for name in names if getattr(given, name)]
+        of_hydra: Any = OmegaConf.to_container(config.overrides.hydra)
+        kept = [each for each in of_hydra if not each.lstrip("+~").startswith(_OF_THE_SWEEP)]
+
+        values = {"run.dir": str(self.folder), "output_subdir": None, "mode": "RUN"}
+        if self.is_of_a_sweep:  # The job's config may refer to these.
+            values |= {"job.num": config.job.num, "job.id": config.job.id, "sweep.subdir": config.sweep.subdir}
+            values["sweep.dir"] = config.sweep.dir
+        if log := OmegaConf.select(config, "job_logging.handlers.file.filename"):
+            values["job_logging.handlers.file.filename"] = str(Path(log).with_stem(f"{Path(log).stem}_rank{rank}"))
+        ours = [f"hydra.{key}={_literal(value)}" for key, value in values.items()]
+        return [*options, *words, *self.overrides, *kept, *ours]
+
+    def at_end(self, action: Callable[[BaseException | None], BaseException | None]) -> None:
+        """`action` gets the job's error, if any, and returns the one that the job is to end with.
+
+        Hydra takes callbacks from its config alone, which is fixed by now.
+        """
+        from hydra._internal.callbacks import Callbacks
+        from hydra.core.utils import JobStatus
+
+        original, process = Callbacks.on_job_end, os.getpid()
+
+        def on_job_end(callbacks: Any, config: Any, job_return: Any, **kwargs: Any) -> None:
+            patch.stop()
+            failed = job_return.status == JobStatus.FAILED
+            if os.getpid() == process and (error := action(job_return._return_value if failed else None)):
+                job_return.status, job_return.return_value = JobStatus.FAILED, error
+            original(callbacks, config, job_return, **kwargs)
+
+        patch = mock.patch.object(Callbacks, "on_job_end", on_job_end)
+        patch.start()
+
+
+def _literal(value: object) -> str:
+    """In the grammar of overrides, where text must not become an interpolation."""
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    if not isinstance(value, str):
+        return "null" if value is None else str(value)
+    return QuotedString(re.sub(r"(\\*)\$\{", r"\1\1\\${", value), Quote.single).with_quotes()

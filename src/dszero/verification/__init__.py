@@ -1,0 +1,1 @@
+"""Trains a model under DDP and under dszero, and compares the two."""

@@ -1,0 +1,52 @@
+"""What `dszero.verify` has found."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    """Counted from 1. Step 0 is the weights before training."""
+    quantity: str
+    """One of "batch", "loss", "gradient norm", "weight" and "steps"."""
+    parameter: str | None
+    error: float
+
+
+@dataclass(frozen=True)
+class Verification:
+    """The same on every rank. It is true if the runs agree."""
+
+    steps: int
+    tolerance: float
+    errors: dict[str, float]
+    """The largest error of "loss", "gradient norm" and "weight"."""
+    first_difference: Difference | None
+    left_out: int
+    """How many weights were not compared, because a gradient of theirs was only rounding noise."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.first_difference is None
+
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    def __str__(self) -> str:
+        lines = [f"dszero against DDP, over {self.steps} steps, with a tolerance of {self.tolerance:g}:"]
+        for quantity, error in self.errors.items():
+            lines.append(f"  {quantity:<14}{'agrees' if error <= self.tolerance else 'DIFFERS':<8}(error {error:.1e})")
+        if self.left_out:
+            lines.append(f"  {self.left_out} weights are left out, whose gradient was rounding noise")
+        return "\n".join([*lines, self._verdict()])
+
+    def _verdict(self) -> str:
+        first = self.first_difference
+        if first is None:
+            return "The runs agree."
+        if first.quantity == "steps":
+            return f"The runs differ at step {first.step}: one took a batch or a step that the other did not."
+        if first.quantity == "batch":
+            return f"The runs got different batches at step {first.step}. Make the loader follow Lightning's seed."
+        what = f"the {first.quantity}" + (f" of {first.parameter}" if first.parameter else "")
+        return f"The runs first differ at step {first.step}, in {what}, by {first.error:.1e}."

@@ -1,0 +1,152 @@
+"""Callbacks that note one run, and hold a second against it. Each rank keeps its share of a tensor, on the host."""
+
+import math
+import zlib
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+from typing_extensions import override
+
+from dszero import tensors
+from dszero.engine import ranks
+from dszero.engine.gradients import parameters_of
+from dszero.verification.report import Difference, Verification
+
+_NOISY = 1e-3
+"""A gradient that two roundings move by this share of itself is noise, which Adam would blow up to a whole step."""
+
+Key = tuple[int, str, str | None]
+"""A step, a quantity and a parameter."""
+
+
+class Trace(Callback):
+    needs_whole_gradients = False
+
+    def __init__(self, steps: int, seed: int) -> None:
+        self.notes: deque[tuple[Key, Any]] = deque()
+        self.steps_taken = 0
+        self._steps, self._seed, self._step = steps, seed, 1
+
+    def note(self, quantity: str, parameter: str | None, value: Any) -> None:
+        self.notes.append(((self._step, quantity, parameter), value))
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._step = 0
+        self._note_weights(pl_module)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._step = trainer.global_step + 1
+        # The strategies draw unequally many random numbers as they start.
+        seed_everything((self._seed + trainer.fit_loop.total_batch_idx) % 2**32, workers=True, verbose=False)
+        self.note("batch", None, _fingerprints(batch))
+
+    @override
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer) -> None:
+        self._step = trainer.global_step + 1
+        stepped = set(parameters_of(optimizer))
+        named = {name: param for name, param in pl_module.named_parameters() if param in stepped}
+        self.note("total norm", None, float(tensors.norm(named.values())))
+        for name, param in named.items():
+            gradient = tensors.read(param, "grad") if param.requires_grad else None
+            self.note("gradient norm", name, None if gradient is None else (_norm(gradient), _share(gradient)))
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        self.note("loss", None, float(loss) if isinstance(loss, Tensor) and loss.numel() == 1 else None)
+        if trainer.global_step > self.steps_taken:
+            self.steps_taken = trainer.global_step
+            self._note_weights(pl_module)
+            trainer.should_stop |= self.steps_taken >= self._steps
+
+    def _note_weights(self, module: LightningModule) -> None:
+        for name, param in module.named_parameters():
+            if param.requires_grad or self._step == 0:
+                self.note("weight", name, _share(tensors.read(param)))
+
+
+class Comparison(Trace):
+    """Of the DDP run, which comes second."""
+
+    def __init__(self, first: Trace, tolerance: float) -> None:
+        super().__init__(first._steps, first._seed)
+        self._first, self._tolerance = first.notes, tolerance
+        self._errors: list[Difference] = []
+        self._noisy: dict[str | None, Tensor] = {}
+        self._total_norm = 0.0
+
+    @override
+    def note(self, quantity: str, parameter: str | None, value: Any) -> None:
+        key, other = self._first.popleft() if self._first else (None, None)
+        if key != (self._step, quantity, parameter):
+            quantity, parameter, error = "steps", None, math.inf
+        elif quantity == "total norm":
+            self._total_norm = value or 1.0
+            return
+        elif value is None or other is None or quantity == "batch":
+            error = 0.0 if value == other else math.inf
+        elif quantity == "loss":
+            error = abs(other - value) / max(1, abs(value))
+        elif quantity == "gradient norm":
+            error = self._gradient_error(parameter, other, value)
+        else:
+            errors = (other - value).abs() / value.abs().clamp(min=1)
+            errors[self._noisy.get(parameter, slice(0))] = 0
+            error = float(errors.max()) if errors.numel() else 0.0
+        self._errors.append(Difference(self._step, quantity, parameter, math.inf if math.isnan(error) else error))
+
+    def _gradient_error(self, name: str | None, other: tuple[float, Tensor], own: tuple[float, Tensor]) -> float:
+        if not math.isfinite(self._total_norm) and not math.isfinite(own[0] + other[0]):
+            return 0.0  # An overflow. Whether both runs skip the step shows in the weights.
+        gaps = (other[1] - own[1]).abs()
+        noisy = (gaps > _NOISY * own[1].abs()) & (gaps <= torch.finfo(torch.float32).eps * self._total_norm)
+        self._noisy[name] = noisy | self._noisy.get(name, False)
+        return abs(other[0] - own[0]) / self._total_norm
+
+    def result(self) -> Verification:
+        """Every rank must call this."""
+        if self._first:
+            self._errors.append(Difference(self._first[0][0][0], "steps", None, math.inf))
+        largest = dict.fromkeys(("loss", "gradient norm", "weight"), 0.0)
+        for each in self._errors:
+            if each.quantity in largest:
+                largest[each.quantity] = max(largest[each.quantity], each.error)
+        first = min(self._differences(), default=None, key=lambda each: each[0])
+        everyones = ranks.from_all((largest, first, sum(int(each.sum()) for each in self._noisy.values())))
+        firsts = [first for _, first, _ in everyones if first]
+        return Verification(
+            steps=self.steps_taken,
+            tolerance=self._tolerance,
+            errors={quantity: max(each[0][quantity] for each in everyones) for quantity in largest},
+            first_difference=min(firsts, key=lambda each: each[0])[1] if firsts else None,
+            left_out=sum(each[2] for each in everyones),
+        )
+
+    def _differences(self) -> Iterator[tuple[tuple[int, int, int], Difference]]:
+        """Within a step, a cause comes before its effects."""
+        causes = ["batch", "steps", "loss", "gradient norm", "weight"]
+        for index, each in enumerate(self._errors):
+            if each.error > self._tolerance:
+                yield (each.step, causes.index(each.quantity), index), each
+
+
+def _fingerprints(batch: Any) -> list[int]:
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    dense = [leaf.detach().cpu() for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout == torch.strided]
+    return [zlib.crc32(each.flatten().clone().view(torch.uint8).numpy().data) for each in dense]
+
+
+def _norm(gradient: Tensor) -> float:
+    return float(torch.linalg.vector_norm(gradient, dtype=torch.float64))
+
+
+def _share(whole: Tensor) -> Tensor:
+    return whole.reshape(-1).tensor_split(ranks.world_size())[ranks.rank()].to("cpu", copy=True)

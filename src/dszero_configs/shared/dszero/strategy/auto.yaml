@@ -1,0 +1,6 @@
+# @package trainer.strategy
+defaults:
+  - default@_here_
+  - _self_
+
+stage: auto

@@ -1,0 +1,9 @@
+# @package trainer.strategy
+defaults:
+  - default@_here_
+  - _self_
+
+stage: 3
+offload:
+  optimizer: cpu
+  parameters: cpu

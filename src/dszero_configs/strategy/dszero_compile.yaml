@@ -1,0 +1,6 @@
+defaults:
+  - dszero
+  - _self_
+
+compile:
+  method: torch

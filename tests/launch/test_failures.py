@@ -1,0 +1,106 @@
+"""One rank's failure ends the whole job."""
+
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+from torch.utils.data import DataLoader, IterableDataset
+
+import dszero
+from tests.support.processes import started
+from tests.support.training import DDP, Net, assert_trains_as, dataset, fit, hooks
+
+SCRIPT = Path(__file__).with_name("faulty.py")
+PLANTED = "ValueError: the planted fault"
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("fault", "rank", "phrases"),
+    [
+        ("raises", 1, ["RankError: Rank 1 failed first", PLANTED]),
+        pytest.param("raises", 0, [PLANTED], marks=slow),
+        pytest.param("saving", 1, [PLANTED, "Cannot save after this error"], marks=slow),
+        pytest.param("unheard", 1, ["ending rank 0. Rank 1 failed first", PLANTED], marks=slow),
+        pytest.param("killed", 1, ["Local rank 1 was killed by SIGKILL"], marks=slow),
+        pytest.param("killed", 0, [], marks=slow),
+        pytest.param("before", 1, [PLANTED, "Local rank 1 ended with status 1"], marks=slow),
+        pytest.param("after", 1, [PLANTED, "Local rank 1 ended with status 1"], marks=slow),
+        pytest.param(
+            "stuck", 1, ["until the timeout", "rank 1 is in go_wrong (faulty.py", "Likely causes"], marks=slow
+        ),
+        pytest.param("parts", 1, ["rank 1 uses back.weight, back.bias, while another rank uses temp"], marks=slow),
+        pytest.param("frozen", 1, ["until the timeout", "Likely causes"], marks=slow),
+    ],
+)
+def test_the_job_ends_soon_with_the_first_cause_and_no_orphan(fault, rank, phrases, tmp_path):
+    with started(sys.executable, SCRIPT, fault, rank, cwd=tmp_path) as job:
+        job.until((tmp_path / "began").exists)
+        assert job.status(30 + 15 * (fault in ("stuck", "frozen"))) != 0
+        assert [phrase for phrase in phrases if phrase not in job.output] == [], job.output
+
+
+@slow
+@pytest.mark.parametrize("rank", [0, 1])
+def test_sigterm_to_one_process_ends_the_job_with_143(rank, tmp_path):
+    with started(sys.executable, SCRIPT, "sigterm", rank, cwd=tmp_path) as job:
+        assert job.status() == 143 and "Traceback" not in job.output, job.output
+    assert dszero.read_checkpoint(tmp_path / "last.ckpt")["global_step"] == 3
+
+
+@slow
+def test_sigterm_ends_an_evaluation_too(tmp_path):
+    with started(sys.executable, SCRIPT, "sigterm-in-test", 1, cwd=tmp_path) as job:
+        assert job.status() == 143 and "Traceback" not in job.output, job.output
+
+
+@pytest.mark.ranks
+def test_an_error_on_all_ranks_can_be_caught_and_the_ranks_go_on():
+    def fail(trainer, *_):
+        time.sleep(trainer.global_rank * 1.5)
+        raise KeyError("on all")
+
+    with pytest.raises(KeyError, match="on all"):
+        fit(2, callbacks=[hooks(on_train_batch_end=fail)])
+    assert_trains_as(DDP, 2)
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_has_finished_hears_of_anothers_failure():
+    def fail(trainer, *_):
+        assert trainer.global_rank == 0, "in the last hook"
+
+    with pytest.raises(AssertionError if dist.get_rank() else dszero.RankError, match="in the last hook"):
+        fit(2, callbacks=[hooks(on_fit_end=fail)])
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(dataset(self.samples))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("kind", "samples", "message"),
+    [
+        (dataset, (12, 16), "rank 0 has 3 batches; rank 1 has 4 batches"),
+        (Stream, (16, 12), "rank 0 has more; rank 1 has 3 batches"),
+        (Stream, (0, 12), "rank 0 has 0 batches; rank 1 has no known end"),
+    ],
+)
+def test_loaders_of_unequal_length_are_reported_by_rank(kind, samples, message):
+    data = DataLoader(kind(samples[dist.get_rank()]), 4)
+    with pytest.raises(dszero.ConfigError, match=message):
+        fit(1, Net(), data=data, use_distributed_sampler=False, accumulate_grad_batches=2)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [dataset, Stream])
+def test_unequal_loaders_are_fine_if_the_run_ends_before_either(kind):
+    data = DataLoader(kind(12 + 4 * dist.get_rank()), 4)
+    assert_trains_as(DDP, 2, data=data, use_distributed_sampler=False, max_steps=2)

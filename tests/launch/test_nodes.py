@@ -1,0 +1,108 @@
+"""Several nodes, as processes on loopback that torchrun or a stand-in for SLURM's commands has started."""
+
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+
+import dszero
+from tests.support.processes import ROOT, finished, free_port, started
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+SMALL = ["model.width=32", "data.length=16", "data.batch_size=4", "trainer.max_steps=12", "sample.tokens=0"]
+SHARDED = ["strategy.stage=3", "strategy.checkpoint.format=sharded", "callbacks.checkpoint.every_n_train_steps=4"]
+
+
+class SignalOnce(Callback):
+    """To rank 1, in the seventh step."""
+
+    def __init__(self, name):
+        self.name = name
+
+    def on_train_batch_start(self, trainer, *_):
+        if (trainer.global_rank, trainer.global_step) == (1, 6) and not Path("signalled").exists():
+            Path("signalled").touch()
+            os.kill(os.getpid(), signal.Signals[self.name])
+
+
+def signalling(name):
+    return [f"callbacks.fault._target_={__name__}.SignalOnce", f"callbacks.fault.name={name}"]
+
+
+def weights(folder, pattern):
+    (run,) = folder.glob(pattern)
+    checkpoint = dszero.read_checkpoint(run / "checkpoints/last.ckpt")
+    assert checkpoint["global_step"] == 12
+    return {name: value.clone() for name, value in checkpoint["state_dict"].items()}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    finished(
+        "-m", "dszero", "train", *SMALL, *SHARDED, "trainer.devices=2", cwd=(folder := tmp_path_factory.mktemp("a"))
+    )
+    return weights(folder, "outputs/*/*")
+
+
+def test_two_torchrun_agents_write_one_sharded_checkpoint(unbroken, tmp_path):
+    options = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = ["-m", "dszero", "train", *SMALL, *SHARDED, "trainer.devices=1", "trainer.num_nodes=2"]
+    with ExitStack() as scope:
+        agents = [
+            scope.enter_context(
+                started(
+                    sys.executable,
+                    "-m",
+                    "torch.distributed.run",
+                    *options,
+                    f"--node-rank={node}",
+                    *command,
+                    cwd=tmp_path,
+                )
+            )
+            for node in range(2)
+        ]
+        assert [agent.status() for agent in agents] == [0, 0], agents[0].output + agents[1].output
+    torch.testing.assert_close(weights(tmp_path, "outputs/*/*"), unbroken, atol=0, rtol=0)
+    assert {file.name.split("-")[1] for file in tmp_path.glob("outputs/*/*/checkpoints/last.ckpt/*.distcp")} == {
+        "0",
+        "1",
+    }
+
+
+def test_torchrun_restarts_after_a_killed_rank_and_ends_as_the_unbroken_run(unbroken, tmp_path):
+    options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = ["-m", "dszero", "train", *SMALL, *SHARDED, *signalling("SIGKILL"), "trainer.devices=2", "ckpt_path=last"]
+    output = finished("-m", "torch.distributed.run", *options, *command, cwd=tmp_path)
+    assert (tmp_path / "signalled").exists() and "Restored all states" in output
+    torch.testing.assert_close(weights(tmp_path, "outputs/*/*"), unbroken, atol=0, rtol=0)
+
+
+SRUN = """#!/bin/bash
+shift
+for node in 0 1; do SLURM_PROCID=$node SLURM_NODEID=$node SLURM_LOCALID=0 "$@" & tasks+=($!); done
+wait "${tasks[0]}"; first=$?
+wait "${tasks[1]}" && exit $first
+"""
+
+
+def test_the_slurm_script_requeues_on_a_signal_and_ends_as_the_unbroken_run(unbroken, tmp_path):
+    for name, script in {"srun": SRUN, "scontrol": '#!/bin/sh\necho "$@" >> scontrol.log'}.items():
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])}
+    variables |= {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2"}
+    for status in (143, 0):
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        command = ["bash", ROOT / "examples/slurm.sbatch", *SMALL, *signalling("SIGUSR1")]
+        with started(*command, cwd=tmp_path, env=variables) as job:
+            assert job.status() == status, job.output
+        assert (tmp_path / "scontrol.log").read_text() == "requeue 77\n"
+    assert dszero.read_checkpoint(next(tmp_path.glob("outputs/slurm-77/*/hpc_ckpt_1.ckpt")))["global_step"] == 7
+    torch.testing.assert_close(weights(tmp_path, "outputs/slurm-77/*"), unbroken, atol=0, rtol=0)

@@ -1,0 +1,102 @@
+"""`dszero.verify` and `dszero verify`."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
+
+import dszero
+from dszero.recipes import GPT, TextData
+from dszero.trainer import stepper
+from tests.support.processes import finished
+from tests.support.ranks import devices
+from tests.support.training import Net, dataset, every_stage, hooks
+
+
+def verify(model=Net, data=None, settings=None, **flags):
+    strategy = dszero.DSZeroStrategy(parallel_devices=devices(dist.get_world_size()), **(settings or {}))
+    return dszero.verify(model, data or DataLoader(dataset(48), 4, shuffle=True), strategy=strategy, devices=1, **flags)
+
+
+@pytest.mark.ranks
+@every_stage
+def test_a_sound_model_agrees_and_stays_as_it_was(stage):
+    model = Net()
+    model.norm = nn.Sequential(model.norm, nn.Dropout(0.2))
+    result = verify(model, None, {"stage": stage}, steps=4, accumulate_grad_batches=2, gradient_clip_val=0.1)
+    assert result and result.steps == 4 and str(result).endswith("The runs agree."), str(result)
+    assert torch.equal(model.embed.weight, Net().embed.weight)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("settings", "precision"),
+    [
+        ({"stage": 3}, "32-true"),
+        ({"pipeline": {"stages": 2}}, "32-true"),
+        ({"stage": 3}, "bf16-mixed"),
+        ({}, "bf16-true"),
+    ],
+)
+def test_plain_adam_on_a_transformer_raises_no_false_alarm(settings, precision):
+    result = verify(lambda: GPT(width=32, context=16), TextData(None, 4, 16), settings, precision=precision)
+    assert result, str(result)
+
+
+def scale_by_local_norm(trainer, module, optimizer):
+    """The planted fault: under DDP this is the whole gradient's norm, and under dszero a slice's."""
+    if trainer.global_step == 2:
+        norm = dszero.tensors.read(module.embed.weight, "grad", local=True).norm()
+        dszero.tensors.update_grads(module.back.weight, lambda gradient: gradient * norm, local=True)
+
+
+@pytest.mark.ranks(2)
+def test_it_names_the_step_and_the_parameter_of_a_planted_fault():
+    result = verify(settings={"stage": 3}, callbacks=[hooks(on_before_optimizer_step=scale_by_local_norm)])
+    assert not result and "first differ at step 3, in the gradient norm of back.weight" in str(result)
+
+
+@pytest.mark.ranks
+def test_it_catches_a_fault_of_ours():
+    with mock.patch.object(stepper, "clip"):
+        first = verify(gradient_clip_val=0.01).first_difference
+    assert (first.step, first.quantity, first.parameter) == (1, "weight", "temperature")
+
+
+@pytest.mark.ranks
+def test_it_tells_unequal_data_from_unequal_training():
+    own = torch.Generator().manual_seed(0)
+    data = DataLoader(dataset(48), 4, shuffle=True, generator=own)
+    assert "different batches at step 1" in str(verify(data=data, use_distributed_sampler=False))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [({"steps": 0}, "steps: 0"), ({"tolerance": -1}, "tolerance: -1"), ({"strategy": "ddp"}, "cannot be verified")],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(dszero.ConfigError, match=message):
+        dszero.verify(Net, **arguments)
+
+
+FAULTY = """
+import dszero
+from examples.hydra_project.regression import Regressor
+
+class Faulty(Regressor):
+    def on_train_batch_start(self, *_):
+        self.net[0].bias.data += dszero.tensors.read(self.net[0].bias, local=True).sum()
+"""
+
+
+@pytest.mark.slow
+def test_the_commands_status_says_whether_the_runs_agree(tmp_path):
+    command = ["-m", "dszero", "verify", "strategy.stage=3", "trainer.devices=2"]
+    assert finished(*command, cwd=tmp_path).count("The runs agree.") == 1
+    (tmp_path / "mine.py").write_text(FAULTY)
+    own = ["model._target_=mine.Faulty", "data._target_=examples.hydra_project.regression.Sums", "--steps=2"]
+    assert "first differ at step 1" in finished(*command, *own, cwd=tmp_path, status=3)
+    assert {each.name.partition("-")[0] for each in tmp_path.iterdir()} <= {"output", "mine.py", "__pycache__"}
