@@ -57,6 +57,7 @@ from tests.support.training import *
 def fitted(strategy, model):
     trainer = L.Trainer(strategy=strategy, devices=2, max_epochs=1, **QUIET)
     trainer.fit(model, *[DataLoader(dataset(24), 4)] * 2)
+    model.trainer = trainer
     return model
 
 expected = fitted("ddp_notebook", Net())

@@ -30,7 +30,7 @@ def test_the_resumed_run_ends_as_the_unbroken_one(stage, checkpoint, batch, stop
     def train(stage, *callbacks, ckpt_path=None):
         torch.manual_seed(0)
         model, data = GPT(layers=1, width=16, heads=2, context=8), TextData(tmp_path / "text", 4, 8)
-        flags = {"max_steps": 8, "max_epochs": -1, "accumulate_grad_batches": 2, "limit_train_batches": 6}
+        flags = {"max_steps": 8, "max_epochs": None, "accumulate_grad_batches": 2, "limit_train_batches": 6}
         trainer = trainer_for(stage, {"checkpoint": checkpoint}, callbacks=list(callbacks), **flags)
         trainer.fit(model, data, ckpt_path=ckpt_path)
         return model

@@ -35,4 +35,4 @@ def main() -> None:
             arguments = parser.parse_args()
             arguments.run(arguments)
     except DSZeroError as error:
-        exit_with(error)
+        exit_with(error, on_all_ranks=name == "verify")

@@ -7,7 +7,8 @@ import zlib
 from datetime import datetime
 
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-from torch.distributed import TCPStore
+
+from dszero.trainer.launch.torchrun import agents_store
 
 
 @functools.cache
@@ -17,8 +18,7 @@ def run_name() -> str:
         return f"slurm-{variables['SLURM_JOB_ID']}/{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
     if not TorchElasticEnvironment.detect():
         return now
-    if variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if (store := agents_store()) is None:
         return f"torchrun/{variables['TORCHELASTIC_RUN_ID']}"
     # torchrun's own store outlives the ranks. The first to ask names the run.
-    store = TCPStore(variables["MASTER_ADDR"], int(variables["MASTER_PORT"]))
     return store.compare_set("dszero/run", "", now).decode()

@@ -7,9 +7,9 @@ from dszero.engine import ranks
 from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError
 
 
-def exit_with(error: DSZeroError) -> NoReturn:
+def exit_with(error: DSZeroError, on_all_ranks: bool = True) -> NoReturn:
     """Without a traceback. What all ranks raise, the first one shows."""
-    is_silent = isinstance(error, ConfigError | CheckpointError | NonFiniteError) and ranks.rank() > 0
+    is_silent = on_all_ranks and isinstance(error, ConfigError | CheckpointError | NonFiniteError) and ranks.rank() > 0
     sys.exit(1 if is_silent else f"dszero.{type(error).__name__}: {error}")
 
 

@@ -25,6 +25,7 @@ from dszero.cli.terminal import exit_with, printable
 from dszero.config.keys import integer, require
 from dszero.errors import ConfigError, DSZeroError, ShardError, raise_problems, some
 from dszero.recipes import LanguageModel
+from dszero.trainer.launch.job import Job
 from dszero.trainer.launch.launcher import Launcher
 
 _SWITCH_OF_CALLBACK = {"checkpoint": "enable_checkpointing", "progress_bar": "enable_progress_bar"}
@@ -41,7 +42,8 @@ def main() -> None:
                 return train(config)
             except DSZeroError as error:  # Hydra would print a traceback.
                 if HydraConfig.get().mode == RunMode.MULTIRUN:  # The sweeper decides whether to go on.
-                    print(f"dszero.{type(error).__name__}: {error}", file=sys.stderr)
+                    if Job.current is None:  # Else it shows the error as it ends.
+                        print(f"dszero.{type(error).__name__}: {error}", file=sys.stderr)
                     raise
                 exit_with(error)
 
@@ -138,7 +140,9 @@ def _train_recipe(config: DictConfig, trainer: Trainer, model: LanguageModel, da
     before = validation_loss(config.ckpt_path)
     trainer.fit(model, data, ckpt_path=config.ckpt_path)
     of_training = dict(trainer.callback_metrics)
-    trainer.print(f"\nValidation loss: {before} before, {validation_loss()} after")
+    # Under SLURM, Lightning would first go back to the weights from before a requeue.
+    with mock.patch.multiple(trainer._checkpoint_connector, _user_managed=True, _ckpt_path=None):
+        trainer.print(f"\nValidation loss: {before} before, {validation_loss()} after")
     trainer.callback_metrics.update(of_training | trainer.callback_metrics)
     if trainer.is_global_zero and config.sample.tokens:
         try:

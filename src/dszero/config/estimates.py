@@ -129,7 +129,7 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         state, activations = _of_the_largest_stage(profile, activations, choice.stages)
     held = state.on_a_rank(choice.stage, replicas)
     places = held.by_place(choice.optimizer, choice.parameters)
-    here, buffers = places["device"], _buffers(profile, choice, state, replicas)
+    here, buffers = places["device"], _buffers(profile, choice, state, machine)
     # Until `zero_grad`, a step's reduced gradients lie beside the next forward's activations.
     is_offloaded = choice.optimizer in ("cpu", "nvme")
     reduced = 0 if is_offloaded else state.gradients // (replicas if choice.stage else 1)
@@ -180,12 +180,13 @@ def _of_the_largest_stage(profile: Profile, whole: Activations, stages: int) -> 
     return state, Activations(alone, alone + state.gradients, whole.crossing)
 
 
-def _buffers(profile: Profile, choice: Choice, state: StateBytes, replicas: int) -> int:
+def _buffers(profile: Profile, choice: Choice, state: StateBytes, machine: Machine) -> int:
     """The module's own, the buckets of a reduction, and at stage 3 the weights that are whole for the moment."""
     bucket = bucket_size(profile.parameters)
     elements = (bucket + max(bucket, profile.largest)) * bool(state.gradients)
     if choice.stage == 3:
-        elements += profile.small + 2 * bucket + 2 * profile.largest * (profile.largest > PERSISTENCE_THRESHOLD)
+        copies = 1 if machine.is_host_the_device else 2  # On a device, weights are gathered flat and then copied.
+        elements += profile.small + 2 * bucket + copies * profile.largest * (profile.largest > PERSISTENCE_THRESHOLD)
     return profile.buffers + elements * _element_size(profile)
 
 

@@ -1,7 +1,6 @@
 """The ranks of this job, and how they come to one decision."""
 
 import functools
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -50,8 +49,6 @@ def _group(world: dist.ProcessGroup, members: tuple[int, ...], purpose: str | No
 def forget_groups() -> None:
     """After the job's process group is destroyed. Their sockets and threads last as long as any reference."""
     _group.cache_clear()
-    if deepspeeds := sys.modules.get("deepspeed.utils.groups"):
-        vars(deepspeeds)["_WORLD_GROUP"] = None
 
 
 def maximum(values: list[int], purpose: str = "decisions") -> list[int]:

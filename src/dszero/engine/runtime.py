@@ -22,7 +22,10 @@ from dszero.engine.partition import is_reduced_with_its_leaf
 def import_deepspeed(device: torch.device) -> Any:
     """DeepSpeed would pick its accelerator by what the machine has, whatever the Trainer runs on."""
     if "deepspeed" not in sys.modules:
-        with environment("DS_ACCELERATOR", device.type):
+        # It tries out the compiler, and would show the commands in an application that logs, such as Hydra's.
+        with environment("DS_ACCELERATOR", device.type), ExitStack() as scope:
+            scope.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(max(logging.INFO, logging.root.manager.disable))
             import deepspeed
     import deepspeed
     from deepspeed.accelerator import cpu_accelerator, cuda_accelerator, get_accelerator, set_accelerator
@@ -67,6 +70,14 @@ def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
         deepspeed.init_distributed(dist.get_backend())
         collectives.install(deepspeed.comm.comm.cdb)
         yield deepspeed
+
+
+def forget_job() -> None:
+    """The next job's other ranks are fresh processes, so DeepSpeed must number modules and weights as they will."""
+    if deepspeed := sys.modules.get("deepspeed"):
+        deepspeed.utils.groups._WORLD_GROUP = None
+        deepspeed.zero.Init.param_id = 0
+        deepspeed.runtime.zero.parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__ = ([0],)
 
 
 def free_bytes(device: torch.device) -> int:

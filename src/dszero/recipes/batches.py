@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 
@@ -14,24 +15,24 @@ def run_seed() -> int:
 
 
 class ShuffledBatches:
-    """This replica's batches of `rows`. Which comes next follows from the seed and from how many have been served."""
+    """This replica's batches of `rows`. Which comes next follows from the seed and the Trainer's count of batches."""
 
-    def __init__(self, rows: Tensor, batch_size: int, seed: int, served: int, num_replicas: int, rank: int) -> None:
-        self.rows, self.batch_size, self._served = rows, batch_size, served
-        self._seed, self._replicas, self._replica = seed, num_replicas, rank
-        self._share = math.ceil(len(rows) / num_replicas)
+    def __init__(self, rows: Tensor, batch_size: int, trainer: Trainer | None) -> None:
+        self.rows, self.batch_size, self._trainer, self._seed = rows, batch_size, trainer, run_seed()
+        place = (trainer and trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
+        self._replicas, self._replica = place["num_replicas"], place["rank"]
+        self._share = math.ceil(len(rows) / self._replicas)
 
     def __len__(self) -> int:
         return math.ceil(self._share / self.batch_size)
 
     def __iter__(self) -> Iterator[Tensor]:
         """It goes on into the next shuffle, so that any number of batches may count as Lightning's epoch."""
-        order = None
-        for _ in range(len(self)):
-            shuffle, index = divmod(self._served, len(self))
+        order, start = None, self.state_dict()["served"]
+        for served in range(start, start + len(self)):
+            shuffle, index = divmod(served, len(self))
             if order is None or index == 0:
                 order = self._order(shuffle)
-            self._served += 1
             yield self.rows[order[index * self.batch_size : (index + 1) * self.batch_size]]
 
     def _order(self, shuffle: int) -> Tensor:
@@ -43,7 +44,7 @@ class ShuffledBatches:
         return self.rows[: self.batch_size]
 
     def state_dict(self) -> dict[str, int]:
-        return {"served": self._served}
+        return {"served": self._trainer.fit_loop.total_batch_idx + 1 if self._trainer else 0}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self._served = state["served"]
+        """The count comes back with the Trainer. Lightning skips this once `estimated_stepping_batches` is read."""

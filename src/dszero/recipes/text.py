@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from dszero.config.keys import Kind, integer, require
 from dszero.errors import ConfigError
-from dszero.recipes.batches import ShuffledBatches, run_seed
+from dszero.recipes.batches import ShuffledBatches
 
 MAX_BYTES = 2**28
 _FEWEST_TOKENS = 32
@@ -55,10 +55,7 @@ class TextData(LightningDataModule):
 
     @override
     def train_dataloader(self) -> ShuffledBatches:
-        trainer, rows = self.trainer, self._windows(self._parts[0], overlap=4)
-        served = trainer.fit_loop.total_batch_idx + 1 if trainer else 0
-        place = (trainer and trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
-        return ShuffledBatches(rows, self.batch_size, run_seed(), served, **place)
+        return ShuffledBatches(self._windows(self._parts[0], overlap=4), self.batch_size, self.trainer)
 
     @override
     def val_dataloader(self) -> DataLoader[Tensor]:

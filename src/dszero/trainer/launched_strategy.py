@@ -2,20 +2,22 @@
 
 import atexit
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from lightning.fabric.utilities.distributed import _destroy_dist_connection
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Trainer
 from typing_extensions import override
 
 from dszero.engine import ranks
 from dszero.errors import CheckpointError, ConfigError, some
 from dszero.trainer.launch.failures import Supervision
 from dszero.trainer.launch.hydra_job import HydraJob
+from dszero.trainer.launch.job import leave_the_ranks
 from dszero.trainer.launch.launcher import Launcher, news_of_children
 from dszero.trainer.launch.notebook import ForkLauncher
+from dszero.trainer.launch.torchrun import agents_store, fresh_part
 from dszero.trainer.loaders import RequireEqualLoaders
 from dszero.trainer.replica_strategy import ReplicaStrategy
 from dszero.trainer.signals import StopOnSignal, flagging_signals
@@ -29,6 +31,7 @@ OTHER_PACKAGE = (
 class LaunchedStrategy(ReplicaStrategy):
     _supervision: Supervision | None = None
     _names_at_launch: set[str]
+    _timeout: timedelta
 
     @override
     def _configure_launcher(self) -> None:
@@ -55,10 +58,17 @@ class LaunchedStrategy(ReplicaStrategy):
     @override
     def setup_distributed(self) -> None:
         ours = not dist.is_initialized()
+        if ours and (store := agents_store(self._timeout)):
+            rank, size, device = self.global_rank, self.world_size, self.root_device
+            options: dict[str, Any] = {"timeout": self._timeout, "device_id": None if device.type == "cpu" else device}
+            part = fresh_part(store, rank, size, self._timeout)
+            dist.init_process_group(
+                self._get_process_group_backend(), store=part, rank=rank, world_size=size, **options
+            )
         super().setup_distributed()
         if ours:  # Before the launcher waits for the other ranks, which may be waiting for this one.
-            atexit.unregister(_destroy_dist_connection)
-            atexit.register(_destroy_dist_connection)
+            atexit.unregister(leave_the_ranks)
+            atexit.register(leave_the_ranks)
         for purpose in ("decisions", "lockstep"):  # Making a group takes all ranks, which its first use may not.
             ranks.host_group(purpose)
         if self._supervision:
@@ -78,9 +88,11 @@ class LaunchedStrategy(ReplicaStrategy):
         if self._supervision:
             trainer.callbacks = [*trainer.callbacks, RequireEqualLoaders(), StopOnSignal(self._supervision.watch)]  # type: ignore[attr-defined]
 
-    def _unguard(self, trainer: Any) -> None:
-        callbacks: list[Callback] = trainer.callbacks
-        trainer.callbacks = [each for each in callbacks if not isinstance(each, RequireEqualLoaders | StopOnSignal)]
+    def _unguard(self) -> None:
+        trainer: Any = self.lightning_module._trainer if self.lightning_module else None
+        if trainer is not None:
+            ours = RequireEqualLoaders | StopOnSignal
+            trainer.callbacks = [each for each in trainer.callbacks if not isinstance(each, ours)]
         self._supervision = None
 
     def _require_all_ranks(self) -> None:

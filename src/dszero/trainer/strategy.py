@@ -239,7 +239,7 @@ class DSZeroStrategy(LaunchedStrategy):
                 run.stop(self._healthy)
             if self.lightning_module is not None:
                 file_sections.take_back_optimizer(self.lightning_module)
-                self._unguard(self.lightning_module.trainer)
+            self._unguard()
             super().teardown()
 
     @property

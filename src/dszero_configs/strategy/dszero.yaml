@@ -21,4 +21,5 @@ checkpoint:
 gather_gradients: auto
 deepspeed: null # A section, or the path of a ds_config.json.
 timeout: null
+start_method: popen
 process_group_backend: null

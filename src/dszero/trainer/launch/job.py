@@ -4,12 +4,13 @@ import atexit
 import gc
 import os
 import sys
+import time
 import traceback
 
 import torch
 import torch.distributed as dist
 
-from dszero.engine import ranks
+from dszero.engine import ranks, runtime
 from dszero.errors import RankError
 from dszero.trainer.launch.children import Children
 from dszero.trainer.launch.failures import end_process
@@ -17,6 +18,15 @@ from dszero.trainer.launch.hydra_job import HydraJob
 
 _VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS")
 _SECONDS_TO_CLEAN_UP = 5
+
+
+def leave_the_ranks() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        ranks.forget_groups()
+        runtime.forget_job()
+        # gloo's threads need the interpreter to drop their last tensors, and abort the process if it is shutting down.
+        time.sleep(0.1)
 
 
 class Job:
@@ -31,6 +41,7 @@ class Job:
         Job.current = self
         atexit.register(self._at_exit)
         if hydra := HydraJob.current():
+            self._is_of_a_sweep = hydra.is_of_a_sweep
             hydra.at_end(self._end)
 
     def _end_children(self, has_failed: bool) -> str | None:
@@ -45,20 +56,18 @@ class Job:
     def _end(self, error: BaseException | None) -> BaseException | None:
         atexit.unregister(self._at_exit)
         failure, Job.current = self._end_children(error is not None), None
-        if dist.is_initialized():
-            dist.destroy_process_group()
-        ranks.forget_groups()
+        leave_the_ranks()
         for name, value in self._variables.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
         torch.set_num_threads(self._threads)
-        cause = error
-        while cause is not None:  # The sweep keeps the error, whose frames would keep the model.
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
+        error = RankError(failure) if failure else error
+        if error and self._is_of_a_sweep:  # The sweep keeps the error until its end, and the frames keep the model.
+            traceback.print_exception(error)
+            error.__traceback__ = error.__cause__ = error.__context__ = None
         gc.collect()
         torch.cuda.empty_cache()
-        return RankError(failure) if failure else error
+        return error
 
     def _at_exit(self) -> None:
         if os.getpid() != self._process or self.children is None:

@@ -1,0 +1,31 @@
+"""torchrun's store outlives a restart. It then still has the addresses of the dead ranks, which new ones would call."""
+
+import os
+import time
+import uuid
+from datetime import timedelta
+
+from torch.distributed import DistStoreError, PrefixStore, Store, TCPStore
+
+
+def agents_store(timeout: timedelta = timedelta(minutes=5)) -> Store | None:
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    return TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+
+
+def fresh_part(store: Store, rank: int, size: int, timeout: timedelta) -> Store:
+    """A part of the store that only this attempt's ranks know. The agents do not count attempts alike."""
+    token = uuid.uuid4().hex
+    if rank:
+        store.set(f"dszero/asks/{rank}", token)
+        token = store.get(f"dszero/answer/{token}").decode()
+        store.set(f"dszero/{token}/knows/{rank}", "")
+    deadline, waiting = time.monotonic() + timeout.total_seconds(), [] if rank else list(range(1, size))
+    while waiting := [other for other in waiting if not store.check([f"dszero/{token}/knows/{other}"])]:
+        if time.monotonic() > deadline:
+            raise DistStoreError(f"Ranks {waiting} have not started within the timeout.")
+        for other in waiting:  # The question may be that of an earlier attempt, until the new rank has come.
+            store.set(f"dszero/answer/{store.get(f'dszero/asks/{other}').decode()}", token)
+        time.sleep(0.05)
+    return PrefixStore(f"dszero/{token}", store)
