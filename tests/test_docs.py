@@ -135,6 +135,7 @@ def train_with_method(code, folder):
     from transformers import AutoModelForCausalLM
 
     exec(code, scope := {"AutoModelForCausalLM": AutoModelForCausalLM})
+    own = {"use_distributed_sampler": False}
     name, weights = re.match(r"def (\w+)", code)[1], []
     for stage in (ALONE, None):
         torch.manual_seed(0)
@@ -144,7 +145,7 @@ def train_with_method(code, folder):
         else:
             model, settings = type("Example", (Weighted,), {name: scope[name]})(), {"pipeline": {"stages": 2}}
             data = [{"x": torch.randn(4, 3), "weights": torch.rand(4)}]
-        weights.append(fit(stage, model, settings, data=data))
+        weights.append(fit(stage, model, settings, data=DataLoader(data, None, collate_fn=lambda batch: batch), **own))
     assert_close(*weights)
 
 
