@@ -19,7 +19,14 @@ from dszero.trainer.planning.planner import plan
 from dszero.trainer.strategy import DSZeroStrategy
 from dszero.verification.report import Verification
 from dszero.verification.verify import verify
-from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig, StrategyConfig
+from dszero_configs.schema import (
+    CheckpointConfig,
+    CompileConfig,
+    OffloadConfig,
+    ParallelConfig,
+    PipelineConfig,
+    StrategyConfig,
+)
 
 __all__ = [
     "CheckpointConfig",
@@ -32,6 +39,7 @@ __all__ = [
     "MemoryPlan",
     "NonFiniteError",
     "OffloadConfig",
+    "ParallelConfig",
     "PipelineConfig",
     "PipelineError",
     "RankError",

@@ -27,6 +27,10 @@ class PipelineError(ConfigError):
         return "\n".join(self.problems)
 
 
+class StepError(ConfigError):
+    """Settings that cannot take this batch. The ranks that have other batches do not raise it."""
+
+
 class ShardError(DSZeroError, RuntimeError):
     """Sharded state was used in a way, or at a moment, that would give a wrong result."""
 

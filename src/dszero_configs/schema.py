@@ -33,6 +33,14 @@ class PipelineConfig:
 
 
 @dataclass(kw_only=True)
+class ParallelConfig:
+    """Further ways for several ranks to work on one batch."""
+
+    sequence: int = 1
+    """Into how many parts a Hugging Face decoder's sequences are split, each on a rank of its own."""
+
+
+@dataclass(kw_only=True)
 class CompileConfig:
     """Whether and how the module's blocks are compiled."""
 
@@ -77,6 +85,8 @@ class StrategyConfig:
     offload: OffloadConfig = field(default_factory=OffloadConfig)
 
     pipeline: PipelineConfig = field(default_factory=PipelineConfig)
+
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
     compile: CompileConfig = field(default_factory=CompileConfig)
 

@@ -4,12 +4,13 @@ import sys
 from typing import NoReturn
 
 from dszero.engine import ranks
-from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError
+from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError, StepError
 
 
 def exit_with(error: DSZeroError, on_all_ranks: bool = True) -> NoReturn:
     """Without a traceback. What all ranks raise, the first one shows."""
     is_silent = on_all_ranks and isinstance(error, ConfigError | CheckpointError | NonFiniteError) and ranks.rank() > 0
+    is_silent = is_silent and not isinstance(error, StepError)
     sys.exit(1 if is_silent else f"dszero.{type(error).__name__}: {error}")
 
 

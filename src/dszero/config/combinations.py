@@ -5,7 +5,7 @@ from typing import Any
 
 from dszero.config.document import Document
 from dszero.config.keys import ZERO3_ALIASES
-from dszero_configs.schema import CompileConfig, OffloadConfig, PipelineConfig
+from dszero_configs.schema import CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
 _IGNORED_BY_DEEPCOMPILE = (
     "communication_data_type",
@@ -33,6 +33,19 @@ def combination_problems(
             f"compile.method={compile.method!r} does not work with pipeline.stages={pipeline.stages}, which watches "
             "each layer as it runs. Remove one of the two."
         )
+
+
+def sequence_problems(
+    stage: Any, parallel: ParallelConfig, pipeline: PipelineConfig, compile: CompileConfig
+) -> Iterator[str]:
+    others = {
+        f"pipeline.stages={pipeline.stages}": pipeline.stages > 1,
+        f"compile.method={compile.method!r}": compile.method != "none",
+    }
+    for other in filter(others.get, others) if parallel.sequence > 1 else ():
+        yield f"parallel.sequence={parallel.sequence} does not work with {other}. Remove one of the two."
+    if parallel.sequence > 1 and stage == "auto":
+        yield f"parallel.sequence={parallel.sequence} is unknown to the planner. Choose a stage yourself, such as 3."
 
 
 def _idle(section: Any, prefix: str, keys: tuple[str, ...], cause: str, fix: str) -> Iterator[str]:

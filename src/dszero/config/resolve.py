@@ -23,6 +23,8 @@ class Facts:
 
     ranks: int = 1
     """How many ranks have batches of their own: all of them, or one for each replica of a pipeline."""
+    sequence: int = 1
+    """How many ranks share each of those batches, and are data-parallel to the engine all the same."""
     device: str = "cpu"
     precision: str = "32-true"
     dtype: str = "fp32"
@@ -82,7 +84,7 @@ def batch_entries(facts: Facts) -> dict[str, int]:
     """DeepSpeed insists on a batch size, but only counts samples with it."""
     size = facts.batch_size or 1
     return {
-        "train_batch_size": size * facts.ranks * facts.accumulation,
+        "train_batch_size": size * facts.ranks * facts.sequence * facts.accumulation,
         "train_micro_batch_size_per_gpu": size,
         "gradient_accumulation_steps": facts.accumulation,
     }
@@ -164,5 +166,7 @@ def _device_defaults(stage: int, settings: Settings, facts: Facts) -> dict[str, 
         return {}
     if facts.device == "cpu":  # There a copy costs as much as the transfer, and a further collective little.
         return {"stage3_allgather_sequential": True, "contiguous_gradients": False} if stage == 3 else {}
-    # Stage 3 overlaps by default, and stage 1 would lose its freedom to use other parameters on each rank.
-    return {"overlap_comm": True} if stage == 2 and facts.ranks > 1 and not settings.is_offloaded else {}
+    # Stage 3 overlaps by default, and stage 1 reduces only once in a window.
+    return (
+        {"overlap_comm": True} if stage == 2 and facts.ranks * facts.sequence > 1 and not settings.is_offloaded else {}
+    )

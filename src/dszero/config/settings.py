@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from dszero.config.combinations import combination_problems
+from dszero.config.combinations import combination_problems, sequence_problems
 from dszero.config.document import Document, plain, read_document
 from dszero.config.keys import FLAG, NAMES, TEXT, Kind, integer, one_of
 from dszero.config.memory import parse_bytes
 from dszero.config.validate import AUTO, document_problems
 from dszero.errors import ConfigError, nearest, raise_problems
-from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
+from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
 DEFAULT_STAGE = 2
 DEFAULT_PIPELINE_STAGE = 1
@@ -29,6 +29,7 @@ class Settings:
     """Whether each run chooses the stage, offload and activation checkpointing. Until then, `stage` is the leanest."""
     offload: OffloadConfig
     pipeline: PipelineConfig
+    parallel: ParallelConfig
     compile: CompileConfig
     activation_checkpointing: bool | tuple[str, ...]
     checkpoint: CheckpointConfig
@@ -83,6 +84,7 @@ _SECTIONS = {
     "checkpoint": CheckpointConfig,
     "offload": OffloadConfig,
     "pipeline": PipelineConfig,
+    "parallel": ParallelConfig,
     "compile": CompileConfig,
 }
 _KINDS = {
@@ -94,6 +96,7 @@ _KINDS = {
     "pipeline.stages": integer(1),
     "pipeline.micro_batches": Kind(integer(1).name, lambda value: value is None or integer(1).accepts(value)),
     "pipeline.partition": _PARTITION,
+    "parallel.sequence": integer(1),
     "compile.method": one_of("none", "torch", "deepcompile"),
     "compile.backend": one_of("inductor", "aot_eager"),
     "compile.passes": _FUNCTIONS,
@@ -112,7 +115,7 @@ _KINDS = {
 _NOT_SETTINGS = {
     "find_unused_parameters": "dszero always allows unused parameters. Remove it.",
     "config": "Pass a DeepSpeed config as deepspeed=...",
-    "parallel": "This version of dszero does not have the feature. Remove it.",
+    **dict.fromkeys(("parallel.tensor", "parallel.expert"), "This version of dszero does not have it. Remove it."),
 }
 
 
@@ -160,6 +163,7 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         problems += combination_problems(
             stage, document, sections["pipeline"], sections["compile"], sections["offload"]
         )
+    problems += sequence_problems(stage, sections["parallel"], sections["pipeline"], sections["compile"])
     raise_problems(problems)
 
     timeout, recomputed = given.get("timeout"), given.get("activation_checkpointing", False)

@@ -27,3 +27,13 @@ def outermost(module: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list
 def can_be_called(module: nn.Module) -> bool:
     """Whether it has weights, and is no mere container."""
     return type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None
+
+
+def decoder_blocks(model: nn.Module) -> nn.ModuleList | None:
+    """Those of a Hugging Face model that has one stack of blocks, and takes tokens."""
+    if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
+        return None
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
+    stacks = [each for each in lists if len(each) and type(each[0]).__name__ in kinds]
+    return stacks[0] if len(stacks) == 1 and model.main_input_name == "input_ids" else None

@@ -1,6 +1,6 @@
-"""Which ranks form a pipeline, and which hold the same stage of different pipelines."""
+"""Which ranks share a batch, and which share a state."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -10,39 +10,80 @@ from dszero.engine import ranks
 
 @dataclass(frozen=True)
 class Mesh:
-    """As in DeepSpeed, a stage's ranks are neighbours: they exchange the most, so they should share a node."""
+    """The ranks as stages by replicas by parts of a sequence. As in DeepSpeed, those that exchange most are neighbours.
+
+    A replica's ranks share a batch. A stage's ranks have the same weights, and shard their state among them.
+    """
 
     stages: int
     size: int
     rank: int
+    sequence: int = 1
 
     @property
-    def replicas(self) -> int:
+    def ranks_a_stage(self) -> int:
         return self.size // self.stages
 
     @property
+    def replicas(self) -> int:
+        return self.ranks_a_stage // self.sequence
+
+    @property
     def stage(self) -> int:
-        return self.rank // self.replicas
+        return self.rank // self.ranks_a_stage
 
     @property
     def replica(self) -> int:
-        return self.rank % self.replicas
+        return self.rank % self.ranks_a_stage // self.sequence
+
+    @property
+    def shares_batches(self) -> bool:
+        return self.stages * self.sequence > 1
 
     @property
     def is_last(self) -> bool:
         return self.stage == self.stages - 1
 
+    def problems(self) -> Iterator[str]:
+        for setting, count in (("pipeline.stages", self.stages), ("parallel.sequence", self.sequence)):
+            if self.size % count:
+                fewer = max(each for each in range(1, count) if self.size % each == 0)
+                yield (
+                    f"{setting}={count} does not divide the job's {self.size} rank{'s' * (self.size > 1)}. "
+                    f"Use {-(-self.size // count) * count} ranks, or {setting}={fewer}."
+                )
+
+    def __str__(self) -> str:
+        axes = {"stages": self.stages, "parts of each sequence": self.sequence}
+        parts = [f"{count} {name}" for name, count in axes.items() if count > 1]
+        return " by ".join([f"{self.replicas} replica{'s' * (self.replicas > 1)}", *parts])
+
     def rank_of(self, stage: int) -> int:
         """The rank that runs `stage` of this rank's pipeline."""
-        return stage * self.replicas + self.replica
+        return stage * self.ranks_a_stage + self.rank % self.ranks_a_stage
 
     def across_replicas(self) -> dist.ProcessGroup:
-        """The ranks that run this stage. Here and below, every rank must make the first call."""
-        each = [range(stage * self.replicas, (stage + 1) * self.replicas) for stage in range(self.stages)]
-        return [ranks.group_of(members) for members in each][self.stage]
+        """The ranks that do this one's work on other batches. Here and below, every rank must make the first call."""
+        width = self.ranks_a_stage
+        firsts = [(stage * width, part) for stage in range(self.stages) for part in range(self.sequence)]
+        return self._own_of(range(first + part, first + width, self.sequence) for first, part in firsts)
+
+    def within_stage(self) -> dist.ProcessGroup:
+        return self._own_of(
+            range(first, first + self.ranks_a_stage) for first in range(0, self.size, self.ranks_a_stage)
+        )
+
+    def across_sequence(self, on_host: bool = False) -> dist.ProcessGroup:
+        return self._own_of(
+            (range(first, first + self.sequence) for first in range(0, self.size, self.sequence)), on_host
+        )
 
     def across_stages(self, stages: Iterable[int] | None = None, on_host: bool = False) -> dist.ProcessGroup:
         """The ranks of this pipeline, or of some of its stages."""
-        chosen = list(range(self.stages) if stages is None else stages)
-        each = [[stage * self.replicas + replica for stage in chosen] for replica in range(self.replicas)]
-        return [ranks.group_of(members, on_host) for members in each][self.replica]
+        chosen, width = list(range(self.stages) if stages is None else stages), self.ranks_a_stage
+        each = [[stage * width + place for stage in chosen] for place in range(width)]
+        return [ranks.group_of(members, on_host) for members in each][self.rank % width]
+
+    def _own_of(self, each: Iterable[range], on_host: bool = False) -> dist.ProcessGroup:
+        groups = {members: ranks.group_of(members, on_host) for members in each}
+        return next(group for members, group in groups.items() if self.rank in members)

@@ -12,6 +12,7 @@ from torch import nn
 from dszero.config.memory import StateBytes
 from dszero.config.resolve import Facts
 from dszero.engine.gradients import parameters_of
+from dszero.engine.mesh import Mesh
 from dszero.engine.partition import shape_of
 from dszero.engine.probe import Probes
 
@@ -19,11 +20,12 @@ DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 
-def read_facts(trainer: Trainer, batch_size: int | None, replicas: int) -> Facts:
+def read_facts(trainer: Trainer, batch_size: int | None, mesh: Mesh) -> Facts:
     params = list(trainer.lightning_module.parameters())
     leading = next((param for param in params if param.requires_grad), params[0] if params else None)
     return Facts(
-        ranks=replicas,
+        ranks=mesh.replicas,
+        sequence=mesh.sequence,
         device=trainer.strategy.root_device.type,
         precision=trainer.precision,
         dtype="fp32" if leading is None else DTYPE_NAMES.get(leading.dtype, "fp32"),

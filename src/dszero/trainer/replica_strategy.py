@@ -1,4 +1,4 @@
-"""The stages of a pipeline share a batch, so data is dealt out and results are reduced over its replicas."""
+"""The ranks of a replica share a batch, so data is dealt out and results are reduced over the replicas."""
 
 from typing import Any
 
@@ -17,12 +17,12 @@ class ReplicaStrategy(DDPStrategy):
 
     @property
     def _mesh(self) -> Mesh:
-        return Mesh(self.settings.pipeline.stages, self.world_size, self.global_rank)
+        return Mesh(self.settings.pipeline.stages, self.world_size, self.global_rank, self.settings.parallel.sequence)
 
     @property
     @override
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        if not self.settings.is_pipelined:
+        if not self._mesh.shares_batches:
             return super().distributed_sampler_kwargs
         return {"num_replicas": self._mesh.replicas, "rank": self._mesh.replica}
 

@@ -38,6 +38,7 @@ from dszero.trainer.generating import generating_together
 from dszero.trainer.launch.hydra_job import HydraJob
 from dszero.trainer.offloading import Offloading
 from dszero.trainer.recomputing import blocks_to_recompute, recomputing
+from dszero.trainer.shared_batches import sampler_problems, syncing_across_replicas
 from dszero.trainer.stepper import Stepper
 
 _HOST = torch.device("cpu")
@@ -87,6 +88,8 @@ class Run:
         self._while_running.callback(self._offloading.close)
         if any(map(keepers.keeper_of, module.parameters())):  # The model summary would run the model on rank 0 alone.
             self._while_running.enter_context(mock.patch.object(module, "_example_input_array", None))
+        if self.mesh.shares_batches:
+            self._while_running.enter_context(syncing_across_replicas(self.mesh))
         self._wrap_modules()
         if self.stepper:
             scope = self._while_running
@@ -111,13 +114,13 @@ class Run:
         return compiled_by_user(self.module)
 
     def _facts(self) -> Facts:
-        return read_facts(self.trainer, self._batch_size, self.mesh.replicas)
+        return read_facts(self.trainer, self._batch_size, self.mesh)
 
     def _state_bytes(self) -> tuple[StateBytes, StateBytes]:
         """Of the whole model, and of this rank."""
         whole = state_bytes(self.trainer, self._probes, list(self.module.parameters()))
         here = state_bytes(self.trainer, self._probes, self._parameters_here())
-        return whole, here.on_a_rank(self.settings.stage, self.mesh.replicas)
+        return whole, here.on_a_rank(self.settings.stage, self.mesh.ranks_a_stage)
 
     def _places(self) -> dict[str, StateBytes]:
         held, offload = self._state_bytes()[1], self.settings.offload
@@ -195,6 +198,7 @@ class Run:
     def announce(self) -> None:
         """Now that the training loader exists, complete the config and print the summary."""
         assert self.view.engine is not None and self.stepper is not None
+        self._require_samplers_over_replicas()
         self._batch_size = batch_size_of(self.trainer.fit_loop._combined_loader)
         facts, stage = self._facts(), self.settings.stage
         self._raise(conflicts(self.settings, facts))
@@ -202,7 +206,7 @@ class Run:
         if self.trainer.is_global_zero and (hydra := HydraJob.current()):
             (hydra.folder / "deepspeed_config.json").write_text(json.dumps(self.config, indent=2), encoding="utf-8")
         whole, held = self._state_bytes()
-        batch = batch_entries(facts)["train_batch_size"] if facts.batch_size else "unknown"
+        batch = facts.batch_size * facts.ranks * facts.accumulation if facts.batch_size else "unknown"
         parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(held).items())
         rank_zero_info(
             f"dszero: ZeRO stage {stage}, {self.mesh.size} {self.device.type} rank{'s' * (self.mesh.size > 1)}, "
@@ -223,7 +227,13 @@ class Run:
             )
 
     def _announce_layout(self, facts: Facts) -> None:
-        pass
+        if self.mesh.shares_batches:
+            rank_zero_info(f"dszero: the ranks form {self.mesh}")
+
+    def _require_samplers_over_replicas(self) -> None:
+        if self.mesh.shares_batches:
+            loader = self.trainer._active_loop._combined_loader  # type: ignore[union-attr]
+            self._raise(sampler_problems(loader.flattened if loader else [], self.mesh))
 
     def share_batch(self, batch: Any) -> Any:
         return batch
@@ -255,7 +265,7 @@ class Run:
     def before_step(self) -> None:
         self.view.send_local_writes()
         if self._buffers_are_due:
-            replicas.broadcast_buffers(self.module, self.mesh.across_replicas())
+            replicas.broadcast_buffers(self.module, self.mesh.within_stage())
         # DDP's rule: rank 0's buffers go out before the forward that follows one whose gradients were averaged.
         averaged = self.stepper is not None and self.stepper.sync and self.module.automatic_optimization
         self._buffers_are_due = averaged and torch.is_grad_enabled()
@@ -263,6 +273,7 @@ class Run:
     def begin_evaluation(self, batches: list[int | float]) -> None:
         """A forward on partitioned weights needs every rank, but the ranks may not have equally many batches."""
         self.ensure_engine()
+        self._require_samplers_over_replicas()
         if self.view.engine is None or not self._partitions_weights or ranks.world_size() == 1:
             return
         counts = ranks.from_all(batches)

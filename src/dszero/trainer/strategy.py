@@ -28,21 +28,29 @@ from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale
 from dszero.engine.stepping import route_step
 from dszero.engine.view import ShardView
-from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, raise_problems
+from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, StepError, raise_problems
 from dszero.trainer import file_sections
 from dszero.trainer.building import building_sharded
 from dszero.trainer.checkpointing import Checkpoints
 from dszero.trainer.compiled_run import CompiledRun
 from dszero.trainer.facts import HALF_DTYPES
 from dszero.trainer.launched_strategy import LaunchedStrategy
-from dszero.trainer.pipeline.checks import mesh_problems
 from dszero.trainer.pipeline.run import PipelineRun
 from dszero.trainer.planning import auto
 from dszero.trainer.run import Run
+from dszero.trainer.sequence_run import SequenceRun
 from dszero.trainer.stepper import Stepper
-from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, PipelineConfig
+from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
 _RAISED_ON_EVERY_RANK = (ConfigError, CheckpointError, NonFiniteError)
+
+
+def _kind_of_run(settings: Settings) -> type[Run]:
+    if settings.is_pipelined:
+        return PipelineRun
+    if settings.parallel.sequence > 1:
+        return SequenceRun
+    return Run if settings.compile.method == "none" else CompiledRun
 
 
 class DSZeroStrategy(LaunchedStrategy):
@@ -56,6 +64,7 @@ class DSZeroStrategy(LaunchedStrategy):
         stage: int | str | None = None,
         offload: OffloadConfig | Mapping[str, Any] | None = None,
         pipeline: PipelineConfig | Mapping[str, Any] | None = None,
+        parallel: ParallelConfig | Mapping[str, Any] | None = None,
         compile: CompileConfig | Mapping[str, Any] | None = None,
         activation_checkpointing: bool | str | Sequence[str | type] = False,
         checkpoint: CheckpointConfig | Mapping[str, Any] | None = None,
@@ -75,6 +84,7 @@ class DSZeroStrategy(LaunchedStrategy):
             "stage": stage,
             "offload": offload,
             "pipeline": pipeline,
+            "parallel": parallel,
             "compile": compile,
             "activation_checkpointing": activation_checkpointing,
             "checkpoint": checkpoint,
@@ -149,7 +159,7 @@ class DSZeroStrategy(LaunchedStrategy):
     @override
     def setup_distributed(self) -> None:
         super().setup_distributed()
-        raise_problems(mesh_problems(self.settings.pipeline.stages, self.world_size))
+        raise_problems(self._mesh.problems())
         self._replicas()
 
     @contextmanager
@@ -181,14 +191,7 @@ class DSZeroStrategy(LaunchedStrategy):
         self._settle()
         if trainer.state.fn == TrainerFn.FITTING and self._layer_sync:
             self._layer_sync.apply(self.model)
-        kind = (
-            PipelineRun
-            if self.settings.is_pipelined
-            else Run
-            if self.settings.compile.method == "none"
-            else CompiledRun
-        )
-        self._run = kind(trainer, self.settings, self.shard_view, self._mesh)
+        self._run = _kind_of_run(self.settings)(trainer, self.settings, self.shard_view, self._mesh)
         self._run.set_up()
         self.setup_precision_plugin()
         if self._run.stepper:
@@ -220,8 +223,8 @@ class DSZeroStrategy(LaunchedStrategy):
     def on_exception(self, exception: BaseException) -> None:
         auto.note_if_out_of_memory(exception)
         # In evaluation, the replicas of a pipeline do not hear from each other.
-        is_local = isinstance(exception, PipelineError) and self._mesh.replicas > 1
-        is_local = is_local and not self._running.trainer.training
+        is_local = isinstance(exception, PipelineError) and not self._running.trainer.training
+        is_local = (is_local or isinstance(exception, StepError)) and self._mesh.replicas > 1
         self._healthy = isinstance(exception, _RAISED_ON_EVERY_RANK) and not is_local
 
     @override

@@ -9,6 +9,8 @@ pipeline:
   stages: 1
   micro_batches: null
   partition: parameters
+parallel:
+  sequence: 1
 compile:
   method: none
   backend: inductor

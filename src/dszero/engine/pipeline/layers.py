@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dszero.engine.blocks import decoder_blocks
 from dszero.errors import ConfigError, raise_problems, some
 
 Layer = list[nn.Module | nn.Parameter]
@@ -58,21 +59,12 @@ def _guess(module: nn.Module) -> list[Any]:
     for child in module.modules():
         if isinstance(child, nn.Sequential) and set(child.parameters()) == set(module.parameters()):
             return list(child)
-        if (blocks := _decoder_blocks(child)) is not None:
+        if (blocks := decoder_blocks(child)) is not None:
             return _decoder_layers(child, blocks)
     raise ConfigError(
         f"A pipeline needs the layers of {type(module).__name__}, whose weights are not those of one nn.Sequential or "
         "one Hugging Face decoder. Add pipeline_layers(), which returns its submodules in the order of their calls."
     )
-
-
-def _decoder_blocks(model: nn.Module) -> nn.ModuleList | None:
-    if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
-        return None
-    kinds = getattr(model, "_no_split_modules", None) or ()
-    lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
-    stacks = [each for each in lists if len(each) and type(each[0]).__name__ in kinds]
-    return stacks[0] if len(stacks) == 1 and model.main_input_name == "input_ids" else None
 
 
 class _FirstBlock(BaseException):

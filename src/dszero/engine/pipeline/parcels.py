@@ -1,4 +1,4 @@
-"""Sends a batch or a step's results along one pipeline. Only the containers are pickled: tensors travel as they are."""
+"""Sends a batch or a step's results to the ranks of a replica. Only containers are pickled, and no tensor."""
 
 import io
 import pickle
@@ -15,15 +15,21 @@ _BUCKET_BYTES = 2**20
 
 def broadcast(value: Any, mesh: Mesh, stage: int, device: torch.device) -> Any:
     """The value that `stage` has, on every stage of its pipeline."""
-    source, on_host = mesh.rank_of(stage), mesh.across_stages(on_host=True)
+    return broadcast_in(mesh.across_stages(), mesh.across_stages(on_host=True), value, stage, device)
+
+
+def broadcast_in(
+    on_device: dist.ProcessGroup, on_host: dist.ProcessGroup, value: Any, source: int, device: torch.device
+) -> Any:
+    """The two groups have the same ranks, of which `source` is the place of one."""
     tensors: list[Tensor] = []
-    box = [_pack(value, tensors) if mesh.stage == stage else None]
-    dist.broadcast_object_list(box, source, on_host)
-    if mesh.stage != stage:
+    box = [_pack(value, tensors) if on_host.rank() == source else None]
+    dist.broadcast_object_list(box, group=on_host, group_src=source)
+    if on_host.rank() != source:
         value = _unpack(box[0] or b"", tensors, device)
-    for is_cpu, group in ((True, on_host), (False, mesh.across_stages())):
+    for is_cpu, group in ((True, on_host), (False, on_device)):
         if chosen := [tensor for tensor in tensors if tensor.is_cpu == is_cpu and tensor.numel()]:
-            dist._broadcast_coalesced(group, chosen, _BUCKET_BYTES, stage)
+            dist._broadcast_coalesced(group, chosen, _BUCKET_BYTES, source)
     return value
 
 

@@ -1,24 +1,13 @@
 """What a pipeline cannot run. Each function yields problems for one `ConfigError`."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 
-from dszero.engine.mesh import Mesh
 from dszero.errors import some
-
-
-def mesh_problems(stages: int, ranks: int) -> Iterator[str]:
-    if ranks % stages:
-        fewer = max(count for count in range(1, stages) if ranks % count == 0)
-        yield (
-            f"pipeline.stages={stages} does not divide the job's {ranks} rank{'s' * (ranks > 1)}. "
-            f"Use {-(-ranks // stages) * stages} ranks, or pipeline.stages={fewer}."
-        )
 
 
 def trainer_problems(trainer: Trainer, backend: str, training: bool) -> Iterator[str]:
@@ -34,19 +23,6 @@ def trainer_problems(trainer: Trainer, backend: str, training: bool) -> Iterator
     for name in ("training_step", "validation_step", "test_step", "predict_step"):
         if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
             yield f"{name} takes dataloader_iter, but a pipeline must split the batch. Take the batch instead."
-
-
-def sampler_problems(loaders: list[Any], mesh: Mesh) -> Iterator[str]:
-    for loader in loaders:
-        batch_sampler = getattr(loader, "batch_sampler", None)
-        for sampler in (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)):
-            dealt = getattr(sampler, "num_replicas", None), getattr(sampler, "rank", None)
-            if None not in dealt and dealt != (mesh.replicas, mesh.replica):
-                yield (
-                    f"The loader's {type(sampler).__name__} must deal the data to the pipeline's {mesh.replicas} "
-                    f"replica{'s' * (mesh.replicas > 1)}, whose stages share each batch. Leave the sampler to "
-                    "Lightning, or build it with **trainer.distributed_sampler_kwargs."
-                )
 
 
 def batch_statistics_problems(module: nn.Module) -> Iterator[str]:

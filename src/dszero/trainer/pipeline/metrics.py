@@ -4,30 +4,14 @@ import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
-import torchmetrics.metric
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torchmetrics import Metric
 
-from dszero.engine.mesh import Mesh
-
 Changes = dict[str, dict[str, Any]]
 _COUNTED = ("_update_count", "_forward_cache")
-
-
-@contextmanager
-def syncing_across_replicas(mesh: Mesh) -> Iterator[None]:
-    """Every stage has a copy of a replica's metrics, which a sum over all ranks would count again."""
-    gather = torchmetrics.metric.gather_all_tensors
-
-    def across_replicas(tensor: Tensor, group: Any = None) -> list[Tensor]:
-        return gather(tensor, group or mesh.across_replicas())
-
-    with mock.patch.object(torchmetrics.metric, "gather_all_tensors", across_replicas):
-        yield
 
 
 class Metrics:

@@ -32,7 +32,7 @@ from dszero.errors import DSZeroError, PipelineError
 from dszero.trainer.pipeline import batches, checks
 from dszero.trainer.pipeline.combining import Index
 from dszero.trainer.pipeline.logs import Entry, Key, repeat_logs
-from dszero.trainer.pipeline.metrics import Changes, Metrics, syncing_across_replicas
+from dszero.trainer.pipeline.metrics import Changes, Metrics
 from dszero.trainer.pipeline.step import MicroSteps
 from dszero.trainer.run import Run
 
@@ -62,7 +62,6 @@ class PipelineRun(Run):
         self.mesh.across_replicas(), self.mesh.across_stages(), self.mesh.across_stages(on_host=True)
         self._raise(checks.trainer_problems(self.trainer, dist.get_backend(), self.training))
         super().set_up()
-        self._while_running.enter_context(syncing_across_replicas(self.mesh))
 
     @override
     def _new_engine(self, config: dict[str, Any], params: list[nn.Parameter], fp32_gradients: bool) -> Engine:
@@ -73,12 +72,6 @@ class PipelineRun(Run):
     def share_buffers(self) -> None:
         if self.view.engine is not None:
             self.plan.share_buffers()
-
-    @override
-    def announce(self) -> None:
-        assert self.trainer.fit_loop._combined_loader is not None
-        self._raise(checks.sampler_problems(self.trainer.fit_loop._combined_loader.flattened, self.mesh))
-        super().announce()
 
     @override
     def _announce_layout(self, facts: Facts) -> None:
@@ -97,8 +90,7 @@ class PipelineRun(Run):
     @override
     def begin_evaluation(self, batches: list[int | float]) -> None:
         self.ensure_engine()
-        loader = self.trainer._active_loop._combined_loader  # type: ignore[union-attr]
-        self._raise(checks.sampler_problems(loader.flattened if loader else [], self.mesh))
+        self._require_samplers_over_replicas()
 
     @override
     def share_batch(self, batch: Any) -> Any:

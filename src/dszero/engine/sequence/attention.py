@@ -1,0 +1,59 @@
+"""Runs a Hugging Face attention function through DeepSpeed's Ulysses, which trades a rank's tokens for some heads."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from dszero.errors import ConfigError
+
+WHOLE_LENGTH = "dszero_whole_length"
+"""A keyword that the model hands down. Unlike any state of ours, it is also there when a block is recomputed."""
+
+
+class Attention:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.calls = 0
+        self._group = group
+        self._ulysses = functools.lru_cache(maxsize=32)(self._new_ulysses)
+
+    @contextmanager
+    def serving(self, implementation: str) -> Iterator[None]:
+        """DeepSpeed's own registration is for good, for every model, and drops the mask of padding or of a window."""
+        from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+        ours = functools.partial(self._attend, ALL_ATTENTION_FUNCTIONS[implementation])
+        with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, {implementation: ours}):
+            yield
+
+    def _attend(self, core: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.pop(WHOLE_LENGTH, None) is None:
+            return core(module, *args, **kwargs)
+        query, key, value, *rest = args
+        mask = rest[0] if rest else kwargs.pop("attention_mask", None)
+        has_bias = (getattr(mask, "ndim", 0) == 4 and mask.shape[1] > 1) or any(
+            kwargs.get(name) is not None for name in ("s_aux", "position_bias")
+        )
+        if has_bias or value.shape != key.shape:
+            raise ConfigError(
+                f"parallel.sequence cannot deal out the heads of {type(module).__name__}, which has a bias for each, "
+                "or values of another size than its keys. Set parallel.sequence=1."
+            )
+        rows, heads, length, size = query.shape
+        if kwargs.get("position_ids") is None:
+            kwargs["position_ids"] = torch.arange(length, device=query.device)[None] + length * self._group.rank()
+        self.calls += 1
+        # With fewer key heads than ranks, Ulysses overwrites this for good.
+        with mock.patch.object(module, "num_key_value_groups", heads // key.shape[1], create=True):
+            output, _ = self._ulysses(core, rows, heads, size, key.shape[1])(module, query, key, value, mask, **kwargs)
+        return output.unflatten(-1, (heads, size)), None
+
+    def _new_ulysses(self, core: Callable[..., Any], rows: int, heads: int, size: int, key_heads: int) -> Any:
+        from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+        return UlyssesSPAttentionHF(core, rows, heads, size, key_heads, 1, self._group, seq_length_is_variable=True)

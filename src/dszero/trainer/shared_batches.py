@@ -1,0 +1,36 @@
+"""What must hold where several ranks share a batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torchmetrics.metric
+from torch import Tensor
+
+from dszero.engine.mesh import Mesh
+
+
+def sampler_problems(loaders: list[Any], mesh: Mesh) -> Iterator[str]:
+    for loader in loaders:
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        for sampler in (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)):
+            dealt = getattr(sampler, "num_replicas", None), getattr(sampler, "rank", None)
+            if None not in dealt and dealt != (mesh.replicas, mesh.replica):
+                yield (
+                    f"The loader's {type(sampler).__name__} must deal the data to the {mesh.replicas} "
+                    f"replica{'s' * (mesh.replicas > 1)}, whose ranks share each batch. Leave the sampler to "
+                    "Lightning, or build it with **trainer.distributed_sampler_kwargs."
+                )
+
+
+@contextmanager
+def syncing_across_replicas(mesh: Mesh) -> Iterator[None]:
+    """Each rank of a replica has a copy of its metrics, which a sum over all ranks would count again."""
+    gather = torchmetrics.metric.gather_all_tensors
+
+    def across_replicas(tensor: Tensor, group: Any = None) -> list[Tensor]:
+        return gather(tensor, group or mesh.across_replicas())
+
+    with mock.patch.object(torchmetrics.metric, "gather_all_tensors", across_replicas):
+        yield
