@@ -6,6 +6,7 @@ import json
 import re
 import shlex
 import shutil
+from collections import OrderedDict
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -118,7 +119,8 @@ class Weighted(Net):
     def __init__(self):
         L.LightningModule.__init__(self)
         self.tokens, self.positions, self.norm, self.head = (nn.Linear(3, 3) for _ in range(4))
-        self.blocks = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+        layers = ({"up": nn.Linear(3, 4), "bend": nn.Tanh(), "down": nn.Linear(4, 3)} for _ in range(2))
+        self.blocks = nn.Sequential(*(nn.Sequential(OrderedDict(each)) for each in layers))
 
     def training_step(self, batch):
         outputs = self.head(self.norm(self.blocks(self.tokens(batch["x"]) + self.positions(batch["x"]))))
@@ -144,6 +146,7 @@ def train_with_method(code, folder):
             model.hparams.name, data, stage = str(folder), [collate(texts(4))], stage or 3
         else:
             model, settings = type("Example", (Weighted,), {name: scope[name]})(), {"pipeline": {"stages": 2}}
+            settings = {"parallel": {"tensor": 2}} if name == "tensor_plan" else settings
             data = [{"x": torch.randn(4, 3), "weights": torch.rand(4)}]
         weights.append(fit(stage, model, settings, data=DataLoader(data, None, collate_fn=lambda batch: batch), **own))
     assert_close(*weights)

@@ -1,5 +1,6 @@
 """`dszero.verify` and `dszero verify`."""
 
+import os
 from unittest import mock
 
 import pytest
@@ -64,6 +65,48 @@ def test_it_catches_a_fault_of_ours():
     with mock.patch.object(stepper, "clip"):
         first = verify(gradient_clip_val=0.01).first_difference
     assert (first.step, first.quantity, first.parameter) == (1, "weight", "temperature")
+
+
+def under_dszero(action):
+    return hooks(
+        on_train_batch_start=lambda trainer, module, *_: hasattr(trainer.strategy, "engine") and action(module)
+    )
+
+
+class Slow(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("count", torch.zeros(3))
+        self.teacher = nn.Linear(2, 2).requires_grad_(False)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam([param for param in self.parameters() if param.requires_grad], lr=1e-6)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return [optimizer], [{"scheduler": plateau, "monitor": "val_loss"}]
+
+
+FAULTS = {
+    "update": lambda module: module.trainer.optimizers[0].param_groups[0].update(lr=0),
+    "buffer": lambda module: module.count.add_(1),
+    "weight": lambda module: module.teacher.bias.data.add_(1),
+}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("quantity", FAULTS)
+def test_it_sees_tiny_steps_buffers_and_frozen_weights(quantity, precision):
+    result = verify(Slow, callbacks=[under_dszero(FAULTS[quantity])], precision=precision, limit_train_batches=2)
+    assert result.first_difference.quantity == quantity
+
+
+@pytest.mark.ranks
+def test_it_leaves_the_seed_and_the_strategy_as_they_were():
+    strategy = dszero.DSZeroStrategy(parallel_devices=devices(dist.get_world_size()))
+    state, variables = torch.get_rng_state(), os.environ.get("PL_GLOBAL_SEED")
+    assert dszero.verify(Slow, DataLoader(dataset(48), 4), strategy=strategy, devices=1)
+    assert torch.equal(torch.get_rng_state(), state) and os.environ.get("PL_GLOBAL_SEED") == variables
+    assert strategy.accelerator is None and strategy.lightning_module is None
 
 
 @pytest.mark.ranks

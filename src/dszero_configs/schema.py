@@ -36,6 +36,9 @@ class PipelineConfig:
 class ParallelConfig:
     """Further ways for several ranks to work on one batch."""
 
+    tensor: int = 1
+    """Into how many pieces the large linear layers are cut, each on a rank of its own."""
+
     sequence: int = 1
     """Into how many parts a Hugging Face decoder's sequences are split, each on a rank of its own."""
 

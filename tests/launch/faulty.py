@@ -1,9 +1,12 @@
 """`faulty.py FAULT RANK`: a job on 2 ranks, of which one goes wrong."""
 
+import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import lightning as L
@@ -13,7 +16,7 @@ from torch.utils.data import DataLoader
 import dszero
 from tests.support.training import QUIET, Net, dataset
 
-fault, culprit = sys.argv[1], int(sys.argv[2])
+fault, culprit, workers = sys.argv[1].removesuffix("-with-workers"), int(sys.argv[2]), "workers" in sys.argv[1]
 is_culprit = int(os.environ.get("LOCAL_RANK", 0)) == culprit
 
 
@@ -24,7 +27,10 @@ def go_wrong():
     elif fault == "frozen":
         os.kill(os.getpid(), signal.SIGSTOP)
     elif fault == "sigterm":
-        os.kill(os.getpid(), signal.SIGTERM)
+        pids = [os.getpid(), *(worker.pid for worker in multiprocessing.active_children())]
+        subprocess.run(
+            ["sh", "-c", 'kill "$@"; sleep 1', "sh", *map(str, pids)], check=True
+        )  # From outside, as torchrun's.
     elif fault == "stuck":
         time.sleep(1000)
     else:
@@ -36,7 +42,7 @@ class Faulty(Net):
         if batch_idx == 2 and is_culprit and fault == "parts":
             Path("began").touch()
             self.back(torch.ones(53))
-        elif batch_idx == 2 and is_culprit and fault != "after":
+        elif batch_idx == 2 and is_culprit and not fault.startswith("after"):
             go_wrong()
         if batch_idx == 2 and not is_culprit and fault == "unheard":  # As under NCCL, which tells of no lost rank.
             time.sleep(1000)
@@ -53,7 +59,12 @@ strategy = dszero.DSZeroStrategy(stage=3, timeout=15 if fault in ("stuck", "froz
 saver = L.pytorch.callbacks.ModelCheckpoint(".", save_on_exception=fault == "saving")
 flags = {**QUIET, "enable_checkpointing": True, "callbacks": [saver]}
 trainer = L.Trainer(strategy=strategy, devices=2, max_epochs=1, **flags)
-(trainer.test if fault == "sigterm-in-test" else trainer.fit)(Faulty(), DataLoader(dataset(48), 4))
-if fault == "after" and is_culprit:
+# The text fills a worker's pipe, on which it then blocks.
+data = DataLoader([(*row, "x" * 50_000) for row in dataset(48)], 4, num_workers=int(workers))
+(trainer.test if fault == "sigterm-in-test" else trainer.fit)(Faulty(), data)
+if fault == "after-a-caught-error":
+    with suppress(FileNotFoundError):
+        trainer.test(Faulty(), data, ckpt_path="absent.ckpt")
+if fault.startswith("after") and is_culprit:
     time.sleep(2)
     go_wrong()

@@ -30,6 +30,8 @@ def main(config):
     model, folder = Failing(), Path(HydraConfig.get().runtime.output_dir)
     model.fails = config.fails
     trainer.fit(model, DataLoader(dataset(16), 4))
+    if config.fails == 9 and trainer.is_global_zero:
+        return
     trainer.test(model, DataLoader(dataset(16), 4), verbose=False)
     facts = {"note": config.note, "number": config.number, "port": os.environ["MASTER_PORT"], "pid": os.getpid()}
     facts |= {"ranks": trainer.world_size, "leftovers": leftovers, "cwd": str(Path.cwd())}

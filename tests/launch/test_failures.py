@@ -25,6 +25,8 @@ slow = pytest.mark.slow
         pytest.param("saving", 1, [PLANTED, "Cannot save after this error"], marks=slow),
         pytest.param("unheard", 1, ["ending rank 0. Rank 1 failed first", PLANTED], marks=slow),
         pytest.param("killed", 1, ["Local rank 1 was killed by SIGKILL"], marks=slow),
+        pytest.param("killed-with-workers", 1, ["RankError: Local rank 1 was killed"], marks=slow),
+        pytest.param("after-a-caught-error", 1, [PLANTED], marks=slow),
         pytest.param("killed", 0, [], marks=slow),
         pytest.param("before", 1, [PLANTED, "Local rank 1 ended with status 1"], marks=slow),
         pytest.param("after", 1, [PLANTED, "Local rank 1 ended with status 1"], marks=slow),
@@ -43,9 +45,9 @@ def test_the_job_ends_soon_with_the_first_cause_and_no_orphan(fault, rank, phras
 
 
 @slow
-@pytest.mark.parametrize("rank", [0, 1])
-def test_sigterm_to_one_process_ends_the_job_with_143(rank, tmp_path):
-    with started(sys.executable, SCRIPT, "sigterm", rank, cwd=tmp_path) as job:
+@pytest.mark.parametrize(("fault", "rank"), [("sigterm", 0), ("sigterm-with-workers", 1)])
+def test_sigterm_to_one_rank_ends_the_job_with_143(fault, rank, tmp_path):
+    with started(sys.executable, SCRIPT, fault, rank, cwd=tmp_path) as job:
         assert job.status() == 143 and "Traceback" not in job.output, job.output
     assert dszero.read_checkpoint(tmp_path / "last.ckpt")["global_step"] == 3
 
@@ -84,12 +86,18 @@ class Stream(IterableDataset):
         return iter(dataset(self.samples))
 
 
+class Overstated(Stream):
+    def __len__(self):
+        return 24
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("kind", "samples", "message"),
     [
         (dataset, (12, 16), "rank 0 has 3 batches; rank 1 has 4 batches"),
         (Stream, (16, 12), "rank 0 has more; rank 1 has 3 batches"),
+        (Overstated, (16, 24), "rank 0 has 4 batches; rank 1 has more"),
         (Stream, (0, 12), "rank 0 has 0 batches; rank 1 has no known end"),
     ],
 )

@@ -114,11 +114,11 @@ def test_each_job_of_a_sweep_has_its_own_ranks_port_and_folder(tmp_path):
 
 @pytest.mark.slow
 def test_a_failed_job_leaves_nothing_behind_and_the_sweep_goes_on(tmp_path):
-    overrides = ["+dszero/strategy=stage_3", "fails=1,0,-1", "hydra.sweep.dir=sweep"]
+    overrides = ["+dszero/strategy=stage_3", "fails=1,0,9,-1", "hydra.sweep.dir=sweep"]
     output = finished(SWEPT, "-m", "--config-name=swept", *overrides, cwd=tmp_path, status=1)
     assert "Rank 1 failed first" in output
     files = sorted(tmp_path.glob("sweep/*/rank*.json"))
-    assert [file.parent.name for file in files] == ["2", "2"] and json.loads(files[0].read_text())["leftovers"] == 0
+    assert [file.parent.name for file in files] == ["3", "3"] and json.loads(files[0].read_text())["leftovers"] == 0
 
 
 @pytest.mark.slow

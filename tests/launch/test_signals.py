@@ -1,6 +1,7 @@
 """A signal to one rank stops all at the end of the window, with a checkpoint."""
 
 import os
+import pickle
 import signal
 
 import pytest
@@ -24,7 +25,7 @@ def terminate_at(batch):
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("stage", "checkpoint", "batch", "stops_after"),
-    [(2, {}, 2, 2), (3, {"format": "sharded", "async_save": True}, 5, 3), (1, {}, 9, 5)],
+    [(2, {}, 2, 2), (3, {"format": "sharded", "async_save": True}, 5, 4), (1, {}, 9, 5)],
 )
 def test_the_resumed_run_ends_as_the_unbroken_one(stage, checkpoint, batch, stops_after, tmp_path):
     def train(stage, *callbacks, ckpt_path=None):
@@ -43,6 +44,17 @@ def test_the_resumed_run_ends_as_the_unbroken_one(stage, checkpoint, batch, stop
     assert raised.value.code == 143
     assert dszero.read_checkpoint(tmp_path / "last.ckpt")["global_step"] == stops_after
     assert_close(train(stage, ModelCheckpoint(tmp_path), ckpt_path="last"), train(stage), 0)
+
+
+@pytest.mark.ranks
+def test_a_validation_that_is_due_comes_first_and_the_callbacks_can_be_pickled():
+    def note(trainer, _):
+        seen.append(len(pickle.loads(pickle.dumps([trainer.callbacks[0], trainer.callbacks[-1]]))))
+
+    seen = []
+    with pytest.raises(SystemExit, match="143"):
+        fit(2, model := Net(), validate=True, callbacks=[terminate_at(2), hooks(on_validation_end=note)])
+    assert (seen, model.global_step) == ([2], 4)
 
 
 @pytest.mark.ranks

@@ -10,6 +10,7 @@ _LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2}
 _FAMILIES = {
     "gpt2": {"n_positions": 32, **_NO_DROPOUT},
     "llama": _LLAMA,
+    "qwen3": {**_LLAMA, "head_dim": 8},
     "mixtral": {**_LLAMA, "num_local_experts": 3},
     "opt": {"ffn_dim": 40, "word_embed_proj_dim": 16, "dropout": 0.0, "max_position_embeddings": 32},
     "bloom": {},

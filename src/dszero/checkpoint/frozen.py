@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dszero.engine import ranks
-from dszero.engine.sharded_tensor import ShardedTensor
+from dszero.engine.sharded_tensor import ShardedTensor, in_own_order
 from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, some
 
@@ -21,7 +21,7 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 def fingerprints(view: ShardView, dtypes: Mapping[str, torch.dtype]) -> dict[str, Fingerprint]:
     """Of the named weights, each read in the given type. They are the same under any layout. Every rank must call."""
     params = dict(view.module.named_parameters(remove_duplicate=False))
-    sums = [_checksum(view.weight(params[name]), dtype) for name, dtype in dtypes.items()]
+    sums = [_checksum(in_own_order(view.weight(params[name])), dtype) for name, dtype in dtypes.items()]
     totals = [sum(parts) % 2**63 for parts in zip(*ranks.from_all(sums), strict=True)]
     return {
         n: (str(dtype).removeprefix("torch."), total) for (n, dtype), total in zip(dtypes.items(), totals, strict=True)

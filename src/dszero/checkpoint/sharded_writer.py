@@ -34,7 +34,7 @@ from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
 from dszero.checkpoint.stored import StoredTensor
 from dszero.checkpoint.tree import MODEL_STATE, Checkpoint, Place
 from dszero.engine import ranks
-from dszero.engine.sharded_tensor import ShardedTensor
+from dszero.engine.sharded_tensor import ShardedTensor, in_own_order
 from dszero.engine.split import Split
 from dszero.errors import CheckpointError, some
 
@@ -70,7 +70,7 @@ class Shards(DefaultSavePlanner):
         parts = tree.matching(own, shared)
         for place, key in keys.items():
             if place in parts:
-                tensor = parts[place]
+                tensor = in_own_order(parts[place])
                 even = Split.even(tensor.numel(), ranks.world_size())
                 split = tensor.split.without_copies() if isinstance(tensor, ShardedTensor) else even
                 self._add(key, tensor, split.of(ranks.rank()))

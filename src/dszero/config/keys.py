@@ -81,7 +81,7 @@ class Refused:
 _FLAT, _SHARDED, _ZERO3 = (1, 2), (1, 2, 3), (3,)
 _UNSUPPORTED = Refused("dszero does not support this feature of DeepSpeed")
 _OLD_OFFLOAD = Refused("use the sections offload_optimizer and offload_param, or the strategy's `offload` setting")
-_PARALLEL = Refused("this version of dszero has no tensor or expert parallelism", (False, 1))
+_PARALLEL = Refused("the strategy's `parallel` setting describes this", (False, 1))
 _MASTERS = Refused("dszero keeps master weights and optimizer state in fp32")
 _MONITOR = Refused("metrics go through Lightning: use Trainer(logger=...)")
 _CHECKPOINT = Refused("Lightning writes the checkpoints: see the strategy's `checkpoint` setting")
@@ -225,8 +225,8 @@ KEYS: dict[str, Any] = {
     **dict.fromkeys(("tensorboard", "wandb", "comet", "csv_monitor"), _MONITOR),
     **dict.fromkeys(("checkpoint", "datastates", "nebula"), _CHECKPOINT),
     "pipeline": Refused("the strategy's `pipeline` setting describes the pipeline", (False, 1)),
-    **dict.fromkeys(("tensor_parallel", "expert_parallel"), _PARALLEL),
-    "sequence_parallel_size": Refused("use the strategy's parallel.sequence", (1,)),
+    **dict.fromkeys(("tensor_parallel", "sequence_parallel_size"), _PARALLEL),
+    "expert_parallel": Refused("this version of dszero has no expert parallelism", (False, 1)),
     "compile": Refused("the strategy's `compile` setting describes compilation"),
     **dict.fromkeys(("autotuning", "hybrid_engine", "data_efficiency", "elasticity"), _UNSUPPORTED),
     **dict.fromkeys(("quantization", "weight_quantization", "compression_training", "timers"), _UNSUPPORTED),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from dszero.config.combinations import combination_problems, sequence_problems
+from dszero.config.combinations import combination_problems, parallel_problems
 from dszero.config.document import Document, plain, read_document
 from dszero.config.keys import FLAG, NAMES, TEXT, Kind, integer, one_of
 from dszero.config.memory import parse_bytes
@@ -50,6 +50,8 @@ class Settings:
     @property
     def sharding(self) -> str:
         """The setting that shards the model, for a message."""
+        if self.parallel.tensor > 1:
+            return f"parallel.tensor={self.parallel.tensor}"
         return f"pipeline.stages={self.pipeline.stages}" if self.is_pipelined else f"stage={self.stage}"
 
 
@@ -96,6 +98,7 @@ _KINDS = {
     "pipeline.stages": integer(1),
     "pipeline.micro_batches": Kind(integer(1).name, lambda value: value is None or integer(1).accepts(value)),
     "pipeline.partition": _PARTITION,
+    "parallel.tensor": integer(1),
     "parallel.sequence": integer(1),
     "compile.method": one_of("none", "torch", "deepcompile"),
     "compile.backend": one_of("inductor", "aot_eager"),
@@ -115,7 +118,7 @@ _KINDS = {
 _NOT_SETTINGS = {
     "find_unused_parameters": "dszero always allows unused parameters. Remove it.",
     "config": "Pass a DeepSpeed config as deepspeed=...",
-    **dict.fromkeys(("parallel.tensor", "parallel.expert"), "This version of dszero does not have it. Remove it."),
+    "parallel.expert": "This version of dszero has no expert parallelism. Remove it.",
 }
 
 
@@ -163,7 +166,7 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         problems += combination_problems(
             stage, document, sections["pipeline"], sections["compile"], sections["offload"]
         )
-    problems += sequence_problems(stage, sections["parallel"], sections["pipeline"], sections["compile"])
+    problems += parallel_problems(stage, sections["parallel"], sections["pipeline"], sections["compile"])
     raise_problems(problems)
 
     timeout, recomputed = given.get("timeout"), given.get("activation_checkpointing", False)

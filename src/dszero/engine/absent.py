@@ -60,7 +60,12 @@ def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, t
         @ds_status.setter
         def ds_status(self, status: Any) -> None:
             self.__dict__["ds_status"] = status
-            self.__class__ = Present if status.name == "AVAILABLE" else Absent
+            self.__class__ = Present if status.name == "AVAILABLE" and not vars(self).get("ds_is_piece") else Absent
+
+        def __deepcopy__(self, memo: Any) -> Any:
+            copy = base.__deepcopy__(self, memo)
+            copy.__class__ = base
+            return copy
 
     class Absent(Present):
         @classmethod
@@ -106,7 +111,7 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
         return args[0] is args[1]  # How `BaseFinetuning` asks whether an optimizer has a parameter.
 
     def sliced(param: Tensor) -> Tensor:
-        on_use = None if name in _ABOUT_SHAPE else vars(param).get("ds_on_use")
+        on_use = None if name in _ABOUT_SHAPE or vars(param).get("ds_is_piece") else vars(param).get("ds_on_use")
         if on_use and (present := on_use(param)) is not None:
             return present
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")

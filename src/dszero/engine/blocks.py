@@ -29,9 +29,13 @@ def can_be_called(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None
 
 
+def is_from_hugging_face(module: nn.Module) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
 def decoder_blocks(model: nn.Module) -> nn.ModuleList | None:
     """Those of a Hugging Face model that has one stack of blocks, and takes tokens."""
-    if not any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__):
+    if not is_from_hugging_face(model):
         return None
     kinds = getattr(model, "_no_split_modules", None) or ()
     lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.engine import fusing, partition, ranks, runtime
+from dszero.engine import fusing, ranks, runtime
 from dszero.engine.gradients import gradients_aside, set_gradient, take_gradients, unfrozen
-from dszero.engine.keepers import is_gathered
+from dszero.engine.keepers import follow_storage, is_gathered
 from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
+from dszero.engine.tensor.unit import ModelParallelUnit
 from dszero.engine.twin import State, Twin, is_placed, place_state, stand_in_for, step_copy
 from dszero.errors import ShardError
 
@@ -70,7 +71,7 @@ class Engine:
         with torch.inference_mode(False), runtime.starting(device, config) as deepspeed, unfrozen(params):
             self.deepspeed, self.layout = self._initialize(deepspeed, params)
             self._hooks = [param.register_post_accumulate_grad_hook(self._note_arrival) for param in params]
-        partition.follow_storage(module)
+        follow_storage(module)
         self.shards = self.layout.shards
         self._arrivals: dict[Tensor, int] | None = None
         self._strays: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
@@ -85,7 +86,8 @@ class Engine:
     def _initialize(self, deepspeed: Any, params: Sequence[nn.Parameter]) -> tuple[Any, Layout]:
         layout, self._twin = self.layout_class(self.config), Twin(params) if params else None
         layout.prepare(deepspeed, self.root, self.config, self.device)
-        engine = deepspeed.initialize(model=self.root, optimizer=self._twin, config=self.config)[0]
+        unit = ModelParallelUnit.of(self.root)
+        engine = deepspeed.initialize(model=self.root, optimizer=self._twin, config=self.config, mpu=unit)[0]
         return engine, layout(engine, params)
 
     @property

@@ -1,11 +1,11 @@
-"""The two ways in which a weight can be missing from a rank: partitioned by ZeRO-3, or on another pipeline stage."""
+"""The ways in which a weight can be missing from a rank: partitioned by ZeRO-3, divided, or on another stage."""
 
 from collections.abc import Hashable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from dszero.engine import partition, staged
+from dszero.engine import divided, partition, staged
 from dszero.engine.sharded_tensor import ShardedTensor
 
 
@@ -25,6 +25,8 @@ class Keeper(Protocol):
 
 
 def keeper_of(param: Tensor) -> Keeper | None:
+    if divided.is_divided(param):
+        return divided
     if partition.is_partitioned(param):
         return partition
     return staged if staged.is_staged(param) else None
@@ -40,7 +42,15 @@ def stored(param: Tensor) -> Tensor:
     return partition.slices(param) if partition.is_partitioned(param) and not partition.is_held(param) else param.data
 
 
+def follow_storage(module: nn.Module) -> None:
+    """After an engine has moved the slices, whose old memory `ds_slices` would keep alive."""
+    for param in module.parameters():
+        if "ds_slices" in vars(param) and (keeper := keeper_of(param)):
+            keeper.slices(param)
+
+
 def make_whole(module: nn.Module) -> None:
     """Turn the module's parameters into ordinary ones on the host, one at a time. Every rank must call this."""
+    divided.make_whole(module)
     partition.make_whole(module)
     staged.make_whole(module)

@@ -10,15 +10,25 @@ from dszero.engine import ranks
 
 @dataclass(frozen=True)
 class Mesh:
-    """The ranks as stages by replicas by parts of a sequence. As in DeepSpeed, those that exchange most are neighbours.
+    """The ranks as stages by replicas by parts of a replica. As in DeepSpeed, those that exchange most are neighbours.
 
-    A replica's ranks share a batch. A stage's ranks have the same weights, and shard their state among them.
+    A replica's ranks share a batch, and each has a part of its sequences or a piece of its layers.
     """
 
     stages: int
     size: int
     rank: int
     sequence: int = 1
+    tensor: int = 1
+
+    @property
+    def parts(self) -> int:
+        return self.sequence * self.tensor
+
+    @property
+    def sharers(self) -> int:
+        """How many ranks have the same weights, and shard their state among them."""
+        return self.ranks_a_stage // self.tensor
 
     @property
     def ranks_a_stage(self) -> int:
@@ -26,7 +36,7 @@ class Mesh:
 
     @property
     def replicas(self) -> int:
-        return self.ranks_a_stage // self.sequence
+        return self.ranks_a_stage // self.parts
 
     @property
     def stage(self) -> int:
@@ -34,18 +44,19 @@ class Mesh:
 
     @property
     def replica(self) -> int:
-        return self.rank % self.ranks_a_stage // self.sequence
+        return self.rank % self.ranks_a_stage // self.parts
 
     @property
     def shares_batches(self) -> bool:
-        return self.stages * self.sequence > 1
+        return self.stages * self.parts > 1
 
     @property
     def is_last(self) -> bool:
         return self.stage == self.stages - 1
 
     def problems(self) -> Iterator[str]:
-        for setting, count in (("pipeline.stages", self.stages), ("parallel.sequence", self.sequence)):
+        axes = {"pipeline.stages": self.stages, "parallel.sequence": self.sequence, "parallel.tensor": self.tensor}
+        for setting, count in axes.items():
             if self.size % count:
                 fewer = max(each for each in range(1, count) if self.size % each == 0)
                 yield (
@@ -54,7 +65,7 @@ class Mesh:
                 )
 
     def __str__(self) -> str:
-        axes = {"stages": self.stages, "parts of each sequence": self.sequence}
+        axes = {"stages": self.stages, "parts of each sequence": self.sequence, "pieces of each layer": self.tensor}
         parts = [f"{count} {name}" for name, count in axes.items() if count > 1]
         return " by ".join([f"{self.replicas} replica{'s' * (self.replicas > 1)}", *parts])
 
@@ -65,18 +76,16 @@ class Mesh:
     def across_replicas(self) -> dist.ProcessGroup:
         """The ranks that do this one's work on other batches. Here and below, every rank must make the first call."""
         width = self.ranks_a_stage
-        firsts = [(stage * width, part) for stage in range(self.stages) for part in range(self.sequence)]
-        return self._own_of(range(first + part, first + width, self.sequence) for first, part in firsts)
+        firsts = [(stage * width, part) for stage in range(self.stages) for part in range(self.parts)]
+        return self._own_of(range(first + part, first + width, self.parts) for first, part in firsts)
 
     def within_stage(self) -> dist.ProcessGroup:
         return self._own_of(
             range(first, first + self.ranks_a_stage) for first in range(0, self.size, self.ranks_a_stage)
         )
 
-    def across_sequence(self, on_host: bool = False) -> dist.ProcessGroup:
-        return self._own_of(
-            (range(first, first + self.sequence) for first in range(0, self.size, self.sequence)), on_host
-        )
+    def within_replica(self, on_host: bool = False) -> dist.ProcessGroup:
+        return self._own_of((range(first, first + self.parts) for first in range(0, self.size, self.parts)), on_host)
 
     def across_stages(self, stages: Iterable[int] | None = None, on_host: bool = False) -> dist.ProcessGroup:
         """The ranks of this pipeline, or of some of its stages."""

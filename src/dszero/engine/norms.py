@@ -31,8 +31,9 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
 
     sharded = [isinstance(tensor, ShardedTensor) for tensor in tensors]
     if any(sharded) and ranks.world_size() > 1:
-        copies = [each.split.copies if isinstance(each, ShardedTensor) else ranks.world_size() for each in tensors]
-        if any(repeated := [ranks.rank() % count > 0 for count in copies]):  # What several ranks hold counts once.
+        rank = ranks.rank()
+        repeated = [each.split.is_copy(rank) if isinstance(each, ShardedTensor) else rank > 0 for each in tensors]
+        if any(repeated):  # What several ranks hold counts once.
             result.masked_fill_(torch.tensor(repeated).to(device, non_blocking=True), 0)
         if order == math.inf:
             result.nan_to_num_(nan=math.inf, posinf=math.inf)  # A reduction by maximum would drop NaN.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dszero.engine import absent, ranks
+from dszero.engine.cut import cut_of, spread
 from dszero.engine.sharded_tensor import ShardedTensor, whole
 from dszero.engine.split import Split
 
@@ -29,7 +30,8 @@ def is_reduced_with_its_leaf(param: Tensor) -> bool:
 
 
 def shape_of(param: Tensor) -> torch.Size:
-    return vars(param).get("ds_shape", param.shape)
+    cut = cut_of(param)
+    return cut.shape if cut else vars(param).get("ds_shape", param.shape)
 
 
 def is_held(param: Any) -> bool:
@@ -40,21 +42,14 @@ def is_held(param: Any) -> bool:
 def slices(param: Any) -> ShardedTensor:
     """The partitioned parameter's own storage. Always the same object, so that tied weights stay recognisable."""
     keep_edits(param)
-    split = _split(param)
+    split = split_of(param)
     own = split.of(ranks.rank())
     storage = _at_rest(param)[: own.stop - own.start]
     known = vars(param).get("ds_slices")
-    if known is None or (known.dtype, known.device) != (storage.dtype, storage.device):
-        param.ds_slices = ShardedTensor(storage, split, param.ds_shape)
+    if known is None or (known.dtype, known.device, known.split) != (storage.dtype, storage.device, split):
+        param.ds_slices = ShardedTensor(storage, split, shape_of(param))
     param.ds_slices.local = storage
     return param.ds_slices
-
-
-def follow_storage(module: nn.Module) -> None:
-    """After an engine has moved the slices, whose old memory `ds_slices` would keep alive."""
-    for param in module.parameters():
-        if "ds_slices" in vars(param):
-            slices(param)
 
 
 def gathered_copy(param: Any) -> Tensor | None:
@@ -93,8 +88,8 @@ def drop_unused_copy(param: Any) -> None:
 def keep_edits(param: Any) -> None:
     """While there is a whole copy, that is what an edit in place reaches. The engine would throw it away."""
     if param.ds_status.name == "AVAILABLE":
-        own = _split(param).of(ranks.rank())
-        _at_rest(param)[: own.stop - own.start] = param.data.reshape(-1)[own]
+        own = split_of(param).in_piece(ranks.rank())
+        _at_rest(param)[: own.stop - own.start] = vars(param).get("ds_piece", param.data).reshape(-1)[own]
         param.ds_kept_version = param._version
 
 
@@ -103,8 +98,13 @@ def _at_rest(param: Any) -> Tensor:
     return vars(param).get("ds_at_rest", param.ds_tensor).detach()
 
 
-def _split(param: Any) -> Split:
-    return Split.even(param.ds_numel, ranks.world_size())
+def split_of(param: Any) -> Split:
+    cut = cut_of(param)
+    return (
+        spread(param, Split.even(param.ds_numel, cut.mesh.replicas))
+        if cut
+        else Split.even(param.ds_numel, ranks.world_size())
+    )
 
 
 def _partition_with_edits(param: Any, partition: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -144,7 +144,7 @@ def _own(module: nn.Module) -> dict[str, Any]:
 def _show_slices(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name, param in _own(module).items():
         if prefix + name in state:
-            copy = gathered_copy(param)
+            copy = None if vars(param).get("ds_is_piece") else gathered_copy(param)
             state[prefix + name] = slices(param) if copy is None else copy
 
 

@@ -49,6 +49,7 @@ def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated")
     # DeepSpeed would make a copy of the world group, without the user's timeout.
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+    deepspeed.utils.groups.mpu = None  # An earlier engine's.
     with ExitStack() as scope:
         # DeepSpeed takes this as the device's index. SLURM leaves it unset, and `devices=[2, 3]` makes it wrong.
         for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):

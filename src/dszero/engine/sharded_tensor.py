@@ -110,7 +110,21 @@ def whole(tensor: Tensor) -> Tensor:
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.collective_device(tensor.device))
     result.view(-1)[tensor.split.of(ranks.rank())] = tensor.local
     exchange(result, tensor.split)
-    return result
+    return _from_pieces(result, tensor.split)
+
+
+def _from_pieces(tensor: Tensor, split: Split) -> Tensor:
+    """A whole tensor in its own order, from that in which `split` numbers the elements."""
+    return (
+        tensor if split.rows == 1 else tensor.view(split.pieces, split.rows, -1).transpose(0, 1).reshape(tensor.shape)
+    )
+
+
+def in_own_order(tensor: Tensor) -> Tensor:
+    """`tensor`, sharded so that each rank has one run of its flattened values. Every rank must call this."""
+    if not isinstance(tensor, ShardedTensor) or tensor.split.rows == 1:
+        return tensor
+    return resharded(tensor, Split.even(tensor.numel(), ranks.world_size()), tensor.device)
 
 
 def whole_on_first(tensor: ShardedTensor) -> Tensor:
@@ -124,7 +138,7 @@ def whole_on_first(tensor: ShardedTensor) -> Tensor:
     result.view(-1)[own] = tensor.local
     for owner in filter(None, tensor.split.owners()):
         dist.recv(result.view(-1)[tensor.split.of(owner)], owner, group)
-    return result
+    return _from_pieces(result, tensor.split)
 
 
 def exchange(tensor: Tensor, split: Split) -> None:
@@ -146,6 +160,10 @@ def local_part(tensor: Tensor, split: Split) -> Tensor:
         return tensor.local
     if isinstance(tensor, ShardedTensor) and covers(tensor.split, split):
         return tensor.local[max(own.start - tensor.split.of(ranks.rank()).start, 0) :][: own.stop - own.start]
+    if split.rows > 1:
+        flat = tensor.read_slice(slice(0, tensor.numel())) if hasattr(tensor, "read_slice") else whole(tensor).detach()
+        piece = flat.reshape(split.rows, split.pieces, -1)[:, ranks.rank() % split.pieces]
+        return piece.reshape(-1)[split.in_piece(ranks.rank())].clone()
     if hasattr(tensor, "read_slice"):  # It lies in a checkpoint, from which each rank reads its own part.
         return tensor.read_slice(own)
     return whole(tensor).detach().reshape(-1)[own]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.engine import keepers, partition, ranks, staged
+from dszero.engine import keepers, partition, ranks
 from dszero.engine.engine import Engine
 from dszero.engine.gradients import make_gradients_whole, parameters_of, set_gradient
 from dszero.engine.layouts.base import merge_edits
@@ -170,7 +170,8 @@ class ShardView:
     def split_of(self, param: Tensor) -> Split:
         """This rank's slice of everything that belongs to `param`. What every rank holds whole is dealt out evenly."""
         shard = self.engine.shards.get(param) if self.engine else None
-        split = (shard and shard.split) or (staged.slices(param).split if staged.is_staged(param) else None)
+        keeper = keepers.keeper_of(param)
+        split = (shard and shard.split) or (keeper.slices(param).split if keeper else None)
         return split.without_copies() if split else Split.even(partition.shape_of(param).numel(), ranks.world_size())
 
     def weight(self, param: Tensor) -> Tensor:
@@ -204,7 +205,7 @@ class ShardView:
         if isinstance(target, ShardedTensor):
             target.local.copy_(local_part(value, target.split))
         elif isinstance(value, ShardedTensor):
-            if not target.is_contiguous():
+            if not target.is_contiguous() or value.split.rows > 1:
                 value = whole(value)
                 target.copy_(value)
                 return

@@ -15,7 +15,7 @@ _BYTES = 256
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.head_size = width // heads
         self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.attention_out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
@@ -23,7 +23,7 @@ class Block(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = self.attention_in(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = self.attention_in(x).unflatten(-1, (3, -1, self.head_size)).permute(2, 0, 3, 1, 4)
         attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
@@ -59,6 +59,10 @@ class GPT(LanguageModel):
 
     def pipeline_layers(self) -> list[nn.Module | list[nn.Module]]:
         return [[self.tokens, self.positions], *self.blocks, self.head]
+
+    def tensor_plan(self) -> dict[str, str | tuple[str, int]]:
+        attention: dict[str, str | tuple[str, int]] = {"blocks.*.attention_in.1": ("column", 3)}
+        return attention | {"blocks.*.attention_out": "row", "blocks.*.mlp.1": "column", "blocks.*.mlp.3": "row"}
 
     @override
     def encode(self, text: str) -> list[int]:

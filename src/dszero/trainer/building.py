@@ -14,6 +14,7 @@ from dszero.engine.construction import Construction
 from dszero.engine.layouts import Partitioned
 from dszero.engine.mesh import Mesh
 from dszero.engine.pipeline.plan import Plan
+from dszero.engine.tensor.plan import Plan as TensorPlan
 from dszero.trainer import replicas
 
 
@@ -28,10 +29,13 @@ def building_sharded(
         with construction.paused():
             settings = settle()
         plan = Plan.of(module, settings.pipeline, mesh) if settings.is_pipelined and construction.has_dealt else None
+        pieces = TensorPlan.of(module, mesh) if mesh.tensor > 1 and construction.has_dealt else None
 
     make_whole = functools.partial(_make_whole, construction)
     if plan is not None:
         plan.place_weights(make_whole)
+    elif pieces is not None:
+        pieces.place_weights(settings.stage == 3, make_whole)
     elif settings.stage == 3 and construction.has_dealt:
         config = resolve(settings, Facts(ranks=mesh.size, training=False))
         with runtime.starting(device, config) as deepspeed:

@@ -98,7 +98,7 @@ def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str
 
 
 def optimizer_problems(trainer: Trainer, settings: Settings, probes: Probes) -> Iterator[str]:
-    params = set(trainer.lightning_module.parameters())
+    params, is_more = set(trainer.lightning_module.parameters()), not settings.sharding.startswith("stage")
     for optimizer in trainer.optimizers:
         name = type(optimizer).__name__
         for group, probe in zip(optimizer.param_groups, probes.of(optimizer), strict=True):
@@ -106,7 +106,7 @@ def optimizer_problems(trainer: Trainer, settings: Settings, probes: Probes) -> 
             if own and layout_for(settings).partitions_state and not probe.by_element:
                 yield (
                     f"{settings.sharding} steps flat slices of the weights, and {name} does not work element by "
-                    f"element. Use stage=0{' with no pipeline' * settings.is_pipelined}, or an optimizer such as AdamW."
+                    f"element. Use stage=0{' alone' * is_more}, or an optimizer such as AdamW."
                 )
             elif any(param.dtype != torch.float32 for param in own) and not probe.runs_on_copies:
                 yield f"{name} cannot step fp32 copies of half-precision weights. Use a mixed precision, or 32-true."

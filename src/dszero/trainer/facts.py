@@ -11,6 +11,7 @@ from torch import nn
 
 from dszero.config.memory import StateBytes
 from dszero.config.resolve import Facts
+from dszero.engine.cut import cut_of
 from dszero.engine.gradients import parameters_of
 from dszero.engine.mesh import Mesh
 from dszero.engine.partition import shape_of
@@ -53,12 +54,15 @@ def weight_bytes(params: Iterable[nn.Parameter]) -> int:
     return sum(shape_of(param).numel() * param.element_size() for param in params)
 
 
-def state_bytes(trainer: Trainer, probes: Probes, params: Sequence[nn.Parameter]) -> StateBytes:
+def state_bytes(
+    trainer: Trainer, probes: Probes, params: Sequence[nn.Parameter], in_pieces: bool = False
+) -> StateBytes:
     """Unsharded, once every optimizer has stepped."""
     trained = [param for param in params if param.requires_grad]
     slots = {param: probes.slots(each) for each in trainer.optimizers for param in parameters_of(each)}
+    sizes = {p: (cut.piece_shape if in_pieces and (cut := cut_of(p)) else shape_of(p)).numel() for p in params}
     return StateBytes(
-        weights=weight_bytes(params),
-        gradients=sum(shape_of(param).numel() * param.element_size() for param in trained),
-        optimizer=sum(shape_of(p).numel() * 4 * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained),
+        weights=sum(sizes[param] * param.element_size() for param in params),
+        gradients=sum(sizes[param] * param.element_size() for param in trained),
+        optimizer=sum(sizes[p] * 4 * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained),
     )

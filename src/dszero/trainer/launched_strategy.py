@@ -18,6 +18,7 @@ from dszero.trainer.launch.job import leave_the_ranks
 from dszero.trainer.launch.launcher import Launcher, news_of_children
 from dszero.trainer.launch.notebook import ForkLauncher
 from dszero.trainer.launch.torchrun import agents_store, fresh_part
+from dszero.trainer.launch.workers import bound_workers
 from dszero.trainer.loaders import RequireEqualLoaders
 from dszero.trainer.replica_strategy import ReplicaStrategy
 from dszero.trainer.signals import StopOnSignal, flagging_signals
@@ -52,7 +53,7 @@ class LaunchedStrategy(ReplicaStrategy):
         """The launcher runs each call of the Trainer through this, on each rank."""
         self._supervision = supervision = Supervision(news_of_children)
         self._names_at_launch = self._parameter_names()
-        with flagging_signals(trainer, supervision.watch):
+        with flagging_signals(trainer, supervision.watch), bound_workers():
             return supervision.run(call)
 
     @override
@@ -69,7 +70,11 @@ class LaunchedStrategy(ReplicaStrategy):
         if ours:  # Before the launcher waits for the other ranks, which may be waiting for this one.
             atexit.unregister(leave_the_ranks)
             atexit.register(leave_the_ranks)
-        for purpose in ("decisions", "lockstep"):  # Making a group takes all ranks, which its first use may not.
+        for purpose in (
+            "decisions",
+            "lockstep",
+            "loop",
+        ):  # Making a group takes all ranks, which its first use may not.
             ranks.host_group(purpose)
         if self._supervision:
             self._supervision.watch.start()
@@ -86,7 +91,7 @@ class LaunchedStrategy(ReplicaStrategy):
                 "Build them in __init__, call model.configure_model() before the Trainer, or run a script."
             )
         if self._supervision:
-            trainer.callbacks = [*trainer.callbacks, RequireEqualLoaders(), StopOnSignal(self._supervision.watch)]  # type: ignore[attr-defined]
+            trainer.callbacks = [RequireEqualLoaders(), *trainer.callbacks, StopOnSignal(self._supervision.watch)]  # type: ignore[attr-defined]
 
     def _unguard(self) -> None:
         trainer: Any = self.lightning_module._trainer if self.lightning_module else None

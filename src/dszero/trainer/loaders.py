@@ -3,22 +3,26 @@
 import math
 from typing import Any, NoReturn
 
+from lightning.fabric.utilities.data import has_iterable_dataset
 from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from dszero.engine import ranks
 from dszero.errors import ConfigError, some
 
+_MORE = -1
+
 
 class RequireEqualLoaders(Callback):
-    _has_no_length = False
+    _is_a_stream = False
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        fetcher = trainer.fit_loop._data_fetcher
-        is_empty = trainer.num_training_batches == math.inf and fetcher.done and not fetcher.fetched  # type: ignore[union-attr]
+        fetcher: Any = trainer.fit_loop._data_fetcher
+        is_empty = trainer.num_training_batches == math.inf and fetcher.done and not fetcher.fetched
         counts = ranks.from_all(0 if is_empty else trainer.num_training_batches)
-        self._has_no_length = any(ranks.from_all(fetcher is not None and fetcher.length is None))
+        loaders = trainer.fit_loop._combined_loader.flattened  # type: ignore[union-attr]
+        self._is_a_stream = ranks.any_rank(fetcher.length is None or any(map(has_iterable_dataset, loaders)))
         steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else math.inf
         needed = trainer.fit_loop.epoch_loop.batch_progress.current.ready + steps_left * trainer.accumulate_grad_batches
         if len(set(counts)) > 1 and needed >= min(counts):
@@ -31,9 +35,19 @@ class RequireEqualLoaders(Callback):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        is_last = trainer.is_last_batch  # Lightning fetches one ahead from a loader that has no length.
-        if self._has_no_length and ranks.maximum([is_last, not is_last]) == [1, 1]:
-            _refuse([f"{batch_idx + 1} batches" if each else "more" for each in ranks.from_all(is_last)])
+        # Lightning fetches one ahead from a loader that has no length.
+        self._require_alike(batch_idx + 1 if trainer.is_last_batch else _MORE)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A stream may hold less than its length says."""
+        self._require_alike(trainer.fit_loop.epoch_loop.batch_idx + 1, has_ended=True)
+
+    def _require_alike(self, count: int, has_ended: bool = False) -> None:
+        own = 2 * count + has_ended
+        if self._is_a_stream and ranks.maximum([own, -own], "loop") != [own, -own]:
+            counts = ranks.from_all(count, ranks.host_group("loop"))
+            _refuse(["more" if each == _MORE else f"{each} batches" for each in counts])
 
 
 def _refuse(lengths: list[str]) -> NoReturn:

@@ -17,7 +17,8 @@ class ReplicaStrategy(DDPStrategy):
 
     @property
     def _mesh(self) -> Mesh:
-        return Mesh(self.settings.pipeline.stages, self.world_size, self.global_rank, self.settings.parallel.sequence)
+        stages, parallel = self.settings.pipeline.stages, self.settings.parallel
+        return Mesh(stages, self.world_size, self.global_rank, parallel.sequence, parallel.tensor)
 
     @property
     @override

@@ -20,7 +20,7 @@ from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.resolve import BATCH_KEYS, Facts, batch_entries, conflicts, resolve
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
-from dszero.engine import keepers, partition, ranks, runtime, staged
+from dszero.engine import divided, keepers, partition, ranks, runtime, staged
 from dszero.engine.compile import leaves
 from dszero.engine.compile.units import compiled_by_user
 from dszero.engine.engine import Engine
@@ -65,10 +65,7 @@ class Run:
         """Bring the module to its device and check the run. The engine starts later, so that the hooks in between,
         such as the model summary's, see ordinary weights."""
         trainer, module = self.trainer, self.module
-        if self.settings.is_pipelined or not self._partitions_weights:
-            partition.make_whole(module)
-        if not self.settings.is_pipelined:
-            staged.make_whole(module)
+        self._lay_out_weights()
         trainer.precision_plugin.convert_module(module)
         self._move_to_device()
         replicas.broadcast_weights(module)
@@ -97,6 +94,14 @@ class Run:
                 mock.patch.object(trainer.precision_plugin, "clip_gradients", self.stepper.clip_gradients)
             )
 
+    def _lay_out_weights(self) -> None:
+        """An earlier run may have left them sharded in another way."""
+        divided.make_whole(self.module)
+        if self.settings.is_pipelined or not self._partitions_weights:
+            partition.make_whole(self.module)
+        if not self.settings.is_pipelined:
+            staged.make_whole(self.module)
+
     def _wrap_modules(self) -> None:
         """For the length of the run, change how submodules are called. What is wrapped later lies further out."""
         if self._partitions_weights and not self.settings.is_pipelined:
@@ -119,8 +124,8 @@ class Run:
     def _state_bytes(self) -> tuple[StateBytes, StateBytes]:
         """Of the whole model, and of this rank."""
         whole = state_bytes(self.trainer, self._probes, list(self.module.parameters()))
-        here = state_bytes(self.trainer, self._probes, self._parameters_here())
-        return whole, here.on_a_rank(self.settings.stage, self.mesh.ranks_a_stage)
+        here = state_bytes(self.trainer, self._probes, self._parameters_here(), in_pieces=True)
+        return whole, here.on_a_rank(self.settings.stage, self.mesh.sharers)
 
     def _places(self) -> dict[str, StateBytes]:
         held, offload = self._state_bytes()[1], self.settings.offload

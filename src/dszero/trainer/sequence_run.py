@@ -1,25 +1,17 @@
 """A run in which the ranks that share a batch each take a part of its sequences."""
 
 from collections.abc import Iterator
-from typing import Any
 
-from torch import nn
 from typing_extensions import override
 
 from dszero.engine import runtime
-from dszero.engine.pipeline import parcels
 from dszero.engine.sequence.attention import Attention
 from dszero.engine.sequence.decoder import SplitDecoder, decoder_problems, decoders_in
-from dszero.trainer.run import Run
+from dszero.trainer.shared_run import SharedRun
 
 
-class SequenceRun(Run):
+class SequenceRun(SharedRun):
     @override
-    def set_up(self) -> None:
-        self.mesh.across_sequence(), self.mesh.across_sequence(on_host=True)
-        self._raise(self._model_problems())
-        super().set_up()
-
     def _model_problems(self) -> Iterator[str]:
         decoders, size = decoders_in(self.module), self.mesh.sequence
         if not decoders:
@@ -27,13 +19,12 @@ class SequenceRun(Run):
             yield f"parallel.sequence={size} needs a Hugging Face decoder, and {name} has none. Remove the setting."
         for model in decoders:
             yield from decoder_problems(model, size)
-        if any(isinstance(each, nn.SyncBatchNorm) for each in self.module.modules()):
-            yield f"parallel.sequence={size} would make SyncBatchNorm count each batch {size} times. Remove either."
+        yield from super()._model_problems()
 
     @override
     def _wrap_modules(self) -> None:
         with runtime.starting(self.device, {}):  # Ulysses communicates through DeepSpeed, also with no engine.
-            attention = Attention(group := self.mesh.across_sequence())
+            attention = Attention(group := self.mesh.within_replica())
         decoders = decoders_in(self.module)
         for implementation in {model.config.get_text_config()._attn_implementation for model in decoders}:
             self._while_running.enter_context(attention.serving(implementation))
@@ -41,9 +32,3 @@ class SequenceRun(Run):
             split = SplitDecoder(model, group, attention, lambda: self.view.in_step)
             self._while_running.enter_context(split.splitting())
         super()._wrap_modules()
-
-    @override
-    def share_batch(self, batch: Any) -> Any:
-        """Each rank has a loader of its own, which may shuffle or augment in another way."""
-        mesh = self.mesh
-        return parcels.broadcast_in(mesh.across_sequence(), mesh.across_sequence(on_host=True), batch, 0, self.device)

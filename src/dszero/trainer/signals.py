@@ -53,7 +53,11 @@ def flagging_signals(trainer: Trainer, watch: Watch) -> Iterator[None]:
 
 class StopOnSignal(Callback):
     def __init__(self, watch: Watch) -> None:
-        self._watch, self._step = watch, 0
+        self._watch, self._step, self._has_waited = watch, 0, False
+
+    def __reduce__(self) -> Any:
+        """A copy has no run to stop."""
+        return Callback, ()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
@@ -61,7 +65,13 @@ class StopOnSignal(Callback):
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *arguments: Any) -> None:
-        if trainer.global_step != self._step and self._is_asked_for():
+        if trainer.global_step == self._step or not self._is_asked_for():
+            return
+        loop: Any = trainer.fit_loop
+        is_due = trainer.is_last_batch or loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        if ranks.any_rank(is_due) and not self._has_waited:  # A resumed run would skip this validation or epoch's end.
+            self._has_waited = True
+        else:
             # It comes after the callbacks, and the resumed run will not repeat this batch.
             call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
             self._save_and_stop(trainer)
@@ -80,7 +90,7 @@ class StopOnSignal(Callback):
     on_validation_batch_end = on_predict_batch_end = on_test_batch_end
 
     def _is_asked_for(self) -> bool:
-        if (request := ranks.maximum([self._watch.signal])[0]) > self._watch.signal:
+        if (request := ranks.maximum([self._watch.signal], "loop")[0]) > self._watch.signal:
             self._watch.signal = request
         self._request = request
         return bool(request)

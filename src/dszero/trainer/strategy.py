@@ -40,6 +40,7 @@ from dszero.trainer.planning import auto
 from dszero.trainer.run import Run
 from dszero.trainer.sequence_run import SequenceRun
 from dszero.trainer.stepper import Stepper
+from dszero.trainer.tensor_run import TensorRun
 from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
 _RAISED_ON_EVERY_RANK = (ConfigError, CheckpointError, NonFiniteError)
@@ -48,6 +49,8 @@ _RAISED_ON_EVERY_RANK = (ConfigError, CheckpointError, NonFiniteError)
 def _kind_of_run(settings: Settings) -> type[Run]:
     if settings.is_pipelined:
         return PipelineRun
+    if settings.parallel.tensor > 1:
+        return TensorRun
     if settings.parallel.sequence > 1:
         return SequenceRun
     return Run if settings.compile.method == "none" else CompiledRun

@@ -3,12 +3,17 @@
 from dataclasses import dataclass
 
 
+def limit_for(quantity: str, tolerance: float) -> float:
+    """An update is small beside its weight, so rounding takes a larger share of it."""
+    return tolerance**0.5 if quantity == "update" else tolerance
+
+
 @dataclass(frozen=True)
 class Difference:
     step: int
     """Counted from 1. Step 0 is the weights before training."""
     quantity: str
-    """One of "batch", "loss", "gradient norm", "weight" and "steps"."""
+    """One of "batch", "loss", "gradient norm", "weight", "update", "buffer" and "steps"."""
     parameter: str | None
     error: float
 
@@ -20,7 +25,7 @@ class Verification:
     steps: int
     tolerance: float
     errors: dict[str, float]
-    """The largest error of "loss", "gradient norm" and "weight"."""
+    """The largest error of "loss", "gradient norm", "weight", "update" and "buffer"."""
     first_difference: Difference | None
     left_out: int
     """How many weights were not compared, because a gradient of theirs was only rounding noise."""
@@ -35,7 +40,8 @@ class Verification:
     def __str__(self) -> str:
         lines = [f"dszero against DDP, over {self.steps} steps, with a tolerance of {self.tolerance:g}:"]
         for quantity, error in self.errors.items():
-            lines.append(f"  {quantity:<14}{'agrees' if error <= self.tolerance else 'DIFFERS':<8}(error {error:.1e})")
+            verdict = "agrees" if error <= limit_for(quantity, self.tolerance) else "DIFFERS"
+            lines.append(f"  {quantity:<14}{verdict:<8}(error {error:.1e})")
         if self.left_out:
             lines.append(f"  {self.left_out} weights are left out, whose gradient was rounding noise")
         return "\n".join([*lines, self._verdict()])

@@ -16,7 +16,7 @@ from typing_extensions import override
 from dszero import tensors
 from dszero.engine import ranks
 from dszero.engine.gradients import parameters_of
-from dszero.verification.report import Difference, Verification
+from dszero.verification.report import Difference, Verification, limit_for
 
 _NOISY = 1e-3
 """A gradient that two roundings move by this share of itself is noise, which Adam would blow up to a whole step."""
@@ -28,7 +28,9 @@ Key = tuple[int, str, str | None]
 class Trace(Callback):
     needs_whole_gradients = False
 
-    def __init__(self, steps: int, seed: int) -> None:
+    def __init__(self, steps: int, seed: int, has_buffers: bool) -> None:
+        """`has_buffers` is false for a pipeline, whose stages do not have each other's."""
+        self._has_buffers = has_buffers
         self.notes: deque[tuple[Key, Any]] = deque()
         self.steps_taken = 0
         self._steps, self._seed, self._step = steps, seed, 1
@@ -39,7 +41,16 @@ class Trace(Callback):
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step = 0
-        self._note_weights(pl_module)
+        self._note_weights(pl_module, trained=True)
+        self._note_weights(pl_module, trained=False)
+        for config in trainer.lr_scheduler_configs:  # It may follow a metric of validation, which is off.
+            config.strict = False
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._note_weights(pl_module, trained=False)
+        for name, buffer in pl_module.named_buffers() if self._has_buffers else ():
+            self.note("buffer", name, buffer.detach().to("cpu", torch.float32, copy=True).flatten())
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
@@ -64,12 +75,14 @@ class Trace(Callback):
         self.note("loss", None, float(loss) if isinstance(loss, Tensor) and loss.numel() == 1 else None)
         if trainer.global_step > self.steps_taken:
             self.steps_taken = trainer.global_step
-            self._note_weights(pl_module)
+            self._note_weights(pl_module, trained=True)
+            self.note("update", None, None)
             trainer.should_stop |= self.steps_taken >= self._steps
 
-    def _note_weights(self, module: LightningModule) -> None:
+    def _note_weights(self, module: LightningModule, trained: bool) -> None:
+        self._epsilon = max((torch.finfo(p.dtype).eps for p in module.parameters() if p.requires_grad), default=0)
         for name, param in module.named_parameters():
-            if param.requires_grad or self._step == 0:
+            if param.requires_grad == trained:
                 self.note("weight", name, _share(tensors.read(param)))
 
 
@@ -77,11 +90,14 @@ class Comparison(Trace):
     """Of the DDP run, which comes second."""
 
     def __init__(self, first: Trace, tolerance: float) -> None:
-        super().__init__(first._steps, first._seed)
+        super().__init__(first._steps, first._seed, first._has_buffers)
         self._first, self._tolerance = first.notes, tolerance
         self._errors: list[Difference] = []
         self._noisy: dict[str | None, Tensor] = {}
         self._total_norm = 0.0
+        self._at_start: dict[str | None, Tensor] = {}
+        self._norms: dict[str | None, tuple[float, float, float]] = {}
+        """Of this step: the gap between the runs, how far DDP's weights have moved, and those weights."""
 
     @override
     def note(self, quantity: str, parameter: str | None, value: Any) -> None:
@@ -91,6 +107,8 @@ class Comparison(Trace):
         elif quantity == "total norm":
             self._total_norm = value or 1.0
             return
+        elif quantity == "update":
+            parameter, error = self._update_error()
         elif value is None or other is None or quantity == "batch":
             error = 0.0 if value == other else math.inf
         elif quantity == "loss":
@@ -98,10 +116,24 @@ class Comparison(Trace):
         elif quantity == "gradient norm":
             error = self._gradient_error(parameter, other, value)
         else:
-            errors = (other - value).abs() / value.abs().clamp(min=1)
-            errors[self._noisy.get(parameter, slice(0))] = 0
-            error = float(errors.max()) if errors.numel() else 0.0
+            error = self._weight_error(parameter, other, value)
         self._errors.append(Difference(self._step, quantity, parameter, math.inf if math.isnan(error) else error))
+
+    def _weight_error(self, name: str | None, other: Tensor, own: Tensor) -> float:
+        gaps = torch.where(other == own, 0, (other - own).abs())  # A mask may hold infinities.
+        gaps[self._noisy.get(name, slice(0))] = 0
+        if self._step:
+            self._norms[name] = _norm(gaps), _norm(own - self._at_start.get(name, own)), _norm(own)
+        else:
+            self._at_start[name] = own
+        return float((gaps / own.abs().clamp(min=1)).max()) if gaps.numel() else 0.0
+
+    def _update_error(self) -> tuple[str | None, float]:
+        """Small steps hide below any tolerance on the weights. This is their gap beyond rounding, over their size."""
+        norms, self._norms = self._norms, {}
+        gap, moved, size = (math.hypot(*(each[index] for each in norms.values())) for index in range(3))
+        excess = max(gap - self._epsilon * size * self._step, 0)
+        return max(norms, key=norms.__getitem__, default=None), excess / moved if moved else float(excess > 0)
 
     def _gradient_error(self, name: str | None, other: tuple[float, Tensor], own: tuple[float, Tensor]) -> float:
         if not math.isfinite(self._total_norm) and not math.isfinite(own[0] + other[0]):
@@ -115,7 +147,7 @@ class Comparison(Trace):
         """Every rank must call this."""
         if self._first:
             self._errors.append(Difference(self._first[0][0][0], "steps", None, math.inf))
-        largest = dict.fromkeys(("loss", "gradient norm", "weight"), 0.0)
+        largest = dict.fromkeys(("loss", "gradient norm", "weight", "update", "buffer"), 0.0)
         for each in self._errors:
             if each.quantity in largest:
                 largest[each.quantity] = max(largest[each.quantity], each.error)
@@ -132,9 +164,9 @@ class Comparison(Trace):
 
     def _differences(self) -> Iterator[tuple[tuple[int, int, int], Difference]]:
         """Within a step, a cause comes before its effects."""
-        causes = ["batch", "steps", "loss", "gradient norm", "weight"]
+        causes = ["batch", "steps", "loss", "gradient norm", "weight", "update", "buffer"]
         for index, each in enumerate(self._errors):
-            if each.error > self._tolerance:
+            if each.error > limit_for(each.quantity, self._tolerance):
                 yield (each.step, causes.index(each.quantity), index), each
 
 

@@ -2,9 +2,12 @@
 
 import copy
 import gc
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping, ModelSummary, ProgressBar
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -56,20 +59,34 @@ def verify(
         own |= {"strategy": strategy, "logger": DummyLogger(), "callbacks": [*copy.deepcopy(callbacks), trace]}
         Trainer(**(flags | own)).fit(module, source)
 
-    train(chosen, first := Trace(steps, seed))
-    if not first.steps_taken:
-        raise ConfigError("The run took no optimizer step, so there is nothing to compare. Check the data.")
-    if tolerance is None:
-        tolerance = _TOLERANCE_IN_FP32 if chosen.precision_plugin.precision == "32-true" else _TOLERANCE_IN_HALF
-    reference, comparison = _Reference(chosen), Comparison(first, tolerance)
-    chosen.shard_view = chosen._lightning_module = chosen._model = chosen._stepper = None
-    gc.collect()
-    train(reference, comparison)
+    with _keeping_the_seed():
+        train(own := copy.copy(chosen), first := Trace(steps, seed, not chosen.settings.is_pipelined))
+        if not first.steps_taken:
+            raise ConfigError("The run took no optimizer step, so there is nothing to compare. Check the data.")
+        if tolerance is None:
+            tolerance = _TOLERANCE_IN_FP32 if own.precision_plugin.precision == "32-true" else _TOLERANCE_IN_HALF
+        reference, comparison = _Reference(own), Comparison(first, tolerance)
+        del own
+        gc.collect()
+        train(reference, comparison)
     return comparison.result()
 
 
+@contextmanager
+def _keeping_the_seed() -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}
+    draws = _collect_rng_states()
+    try:
+        yield
+    finally:
+        _set_rng_states(draws)
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
 class _Reference(DDPStrategy):
-    """DDP on the same ranks. With a pipeline, the ranks of one replica take the same batch, as its stages do."""
+    """DDP on the same ranks. Those of one replica take the same batch, as they do under dszero."""
 
     def __init__(self, like: DSZeroStrategy) -> None:
         super().__init__(

@@ -10,6 +10,7 @@ pipeline:
   micro_batches: null
   partition: parameters
 parallel:
+  tensor: 1
   sequence: 1
 compile:
   method: none

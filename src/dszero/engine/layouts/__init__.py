@@ -11,4 +11,7 @@ LAYOUT_OF_STAGE: dict[int, type[Layout]] = {0: Replicated, 1: Flat, 2: Flat, 3: 
 
 
 def layout_for(settings: Settings) -> type[Layout]:
-    return Staged if settings.is_pipelined else LAYOUT_OF_STAGE[settings.stage]
+    """A layout that shards the same kinds of state as these settings do."""
+    if settings.is_pipelined:
+        return Staged
+    return Partitioned if settings.parallel.tensor > 1 else LAYOUT_OF_STAGE[settings.stage]

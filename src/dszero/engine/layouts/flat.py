@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.engine import collectives, ranks
+from dszero.engine.cut import cut_of, spread
 from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
 from dszero.engine.layouts.ordering import Ordering
+from dszero.engine.partition import shape_of
 from dszero.engine.recycling import Recycler
-from dszero.engine.sharded_tensor import local_part
 from dszero.engine.split import Split
 
 _LEFT_ON_PARAMETERS = {
@@ -39,15 +40,16 @@ class Flat(Layout):
 
         place = zero.dp_process_group.rank()
         (master,), own = zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups[0][place]
-        first = ranks.rank() - place  # In a pipeline, the buffer is dealt to the ranks of one stage.
+        # In a pipeline, the buffer is dealt to the ranks of one stage.
+        first = 0 if cut_of(params[0]) else ranks.rank() - place
         if master.dtype == own.dtype and not zero.cpu_offload:
             master.data = own.data  # No second copy, and an edit of the weights is an edit of the master.
             zero._link_all_hp_params()
         else:
             self.copies.append((master.data, own.data))
         for param, offset in zip(zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True):
-            split = Split(param.numel(), master.numel(), offset + first * master.numel())
-            self.shards[param] = Shard(split, param.shape, master.data[split.within_part(ranks.rank())])
+            split = spread(param, Split(param.numel(), master.numel(), offset + first * master.numel()))
+            self.shards[param] = Shard(split, shape_of(param), master.data[split.within_part(ranks.rank())])
         size, recycles = sum(map(Tensor.numel, zero.params_in_partition[0])), own.is_cpu and not zero.cpu_offload
         self._recycler = Recycler(size, zero.dtype, own.device) if recycles and zero.contiguous_gradients else None
         self._homes = {param: param.data for param in self.shards}
@@ -102,7 +104,9 @@ class Flat(Layout):
 
     def _own_part(self, param: Tensor, gradient: Tensor | None) -> Tensor:
         split = self.shards[param].split
-        return param.new_empty(0) if gradient is None or split is None else local_part(gradient, split)
+        if gradient is None or split is None:
+            return param.new_empty(0)
+        return gradient.detach().reshape(-1)[split.in_piece(ranks.rank())]
 
     @override
     def follow_edits(self) -> None:

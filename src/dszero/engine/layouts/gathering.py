@@ -22,6 +22,7 @@ _FORWARD, _BACKWARD, _REDUCING = "uses {}", "runs the backward of {}", "has a gr
 class Gathering:
     def __init__(self, root: nn.Module, gatherer: Any) -> None:
         self._root, self._gatherer = root, gatherer
+        self._modules = set(root.modules())
         self._paused: list[set[nn.Module]] = []
         self._pinned: dict[Any, None] = {}
         self._graph_is_kept = False
@@ -162,7 +163,8 @@ class Gathering:
             partition.release(self._pinned.popitem()[0], _PINNED)
 
     def is_paused(self, module: nn.Module) -> bool:
-        return any(module in modules for modules in self._paused)
+        """A deep copy of a module has the engine's hooks, and whole weights."""
+        return module not in self._modules or any(module in modules for modules in self._paused)
 
     @contextmanager
     def paused(self, module: nn.Module) -> Iterator[None]:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from dszero.engine import partition, ranks
+from dszero.engine import absent, partition, ranks
 from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
 from dszero.engine.layouts.gathering import Gathering
-from dszero.engine.split import Split
+from dszero.engine.tensor.unit import ModelParallelUnit
 
 _LEFT_ON_MODULES = {
     "_external_params", "_original_parameters", "_z3_leaf", "all_parameters", "applied_pre_backward_ref_cnt",
@@ -32,7 +32,9 @@ class Partitioned(Layout):
     def prepare(cls, deepspeed: Any, root: nn.Module, config: dict[str, Any], device: torch.device) -> None:
         cls.partition(deepspeed, root, config, device)
         if config["zero_optimization"].get("memory_efficient_linear", True):
-            deepspeed.zero.Init(config_dict_or_path=config)._enable_mem_efficient_linear()
+            deepspeed.zero.Init(
+                config_dict_or_path=config, mpu=ModelParallelUnit.of(root)
+            )._enable_mem_efficient_linear()
 
     @staticmethod
     def partition(
@@ -43,14 +45,14 @@ class Partitioned(Layout):
         make_whole: Callable[[Tensor], None] = lambda _: None,
     ) -> None:
         """One parameter at a time. The engine would first move the whole model to the device."""
-        init, is_offloaded = (
-            deepspeed.zero.Init(config_dict_or_path=config),
-            "offload_param" in config["zero_optimization"],
-        )
+        unit, is_offloaded = ModelParallelUnit.of(module), "offload_param" in config["zero_optimization"]
+        group = unit and unit.get_data_parallel_group()
+        init = deepspeed.zero.Init(config_dict_or_path=config, data_parallel_group=group, mpu=unit)
         param: Any
         for param in module.parameters():
             if not partition.is_partitioned(param) and param.numel():
                 make_whole(param)
+                absent.unguard(param)
                 param.data = param.data.contiguous()
                 init._convert_to_zero_parameters([param])
             if partition.is_partitioned(param):
@@ -75,9 +77,9 @@ class Partitioned(Layout):
             if master.data_ptr() != weight.data_ptr():
                 self.copies.append((master.data, weight.data))
             for param in self._members[master]:
-                split = Split.even(param.ds_numel, ranks.world_size())
+                split = partition.split_of(param)
                 own, (_, offset, _) = split.within_part(ranks.rank()), zero.grad_position[zero.get_param_id(param)]
-                self.shards[param] = Shard(split, param.ds_shape, master.data[offset:][own])
+                self.shards[param] = Shard(split, partition.shape_of(param), master.data[offset:][own])
                 self._gradients[param] = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[param.ds_id][
                     own
                 ]

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.config.resolve import bucket_size
+from dszero.engine import divided
 from dszero.engine.layouts.base import Layout, Shard
+from dszero.engine.partition import shape_of
 
 
 class Replicated(Layout):
@@ -25,7 +27,10 @@ class Replicated(Layout):
         engine.allreduce_gradients = functools.partial(engine.allreduce_gradients, bucket_size=bucket)
         for param in params:
             master = param if param.dtype == torch.float32 else param.detach().float()
-            self.shards[param] = Shard(None, param.shape, master)
+            if divided.is_divided(param):
+                self.shards[param] = Shard(divided.split_of_piece(param), shape_of(param), master.data.view(-1))
+            else:
+                self.shards[param] = Shard(None, param.shape, master)
 
     @override
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -33,12 +38,17 @@ class Replicated(Layout):
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
-        return {param: param.grad for param in params if param.grad is not None}
+        reduced = {param: param.grad for param in params if param.grad is not None}
+        return {param: each.reshape(-1) if self.shards[param].split else each for param, each in reduced.items()}
 
     @override
     def follow_edits(self) -> None:
         # Listed anew, because `p.data = ...` gives a weight other storage.
-        self.copies = [(shard.master, p.data) for p, shard in self.shards.items() if shard.master is not p]
+        self.copies = [
+            (shard.master, p.data.view(-1) if shard.split else p.data)
+            for p, shard in self.shards.items()
+            if p.dtype != torch.float32
+        ]
         super().follow_edits()
 
     @override

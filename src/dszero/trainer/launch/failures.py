@@ -122,9 +122,11 @@ class Supervision:
             end_process(self._explanation(), STATUS if isinstance(self._trouble(), Terminated) else 1)
 
 
-def end_process(reason: str, status: int = 1) -> NoReturn:
+def end_process(reason: str | None, status: int = 1) -> NoReturn:
     with suppress(OSError, ValueError):  # Nobody may be reading any more.
-        print(f"dszero: ending rank {ranks.rank()}. {reason}", file=sys.stderr, flush=True)
+        if reason:
+            print(f"dszero: ending rank {ranks.rank()}. {reason}", file=sys.stderr)
+        sys.stderr.flush()
         sys.stdout.flush()
     os._exit(status)
 

@@ -15,6 +15,7 @@ from dszero.errors import RankError
 from dszero.trainer.launch.children import Children
 from dszero.trainer.launch.failures import end_process
 from dszero.trainer.launch.hydra_job import HydraJob
+from dszero.trainer.signals import STATUS
 
 _VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS")
 _SECONDS_TO_CLEAN_UP = 5
@@ -55,6 +56,8 @@ class Job:
 
     def _end(self, error: BaseException | None) -> BaseException | None:
         atexit.unregister(self._at_exit)
+        if error is None:  # The others may be waiting for this rank, which has returned early.
+            leave_the_ranks()
         failure, Job.current = self._end_children(error is not None), None
         leave_the_ranks()
         for name, value in self._variables.items():
@@ -77,5 +80,7 @@ class Job:
         elif self.children.parent_has_failed:  # The program may have caught the error, or be leaving with a status.
             self.children.wait()
             self.children.kill(_SECONDS_TO_CLEAN_UP)
+            if self.children.failure and any(each.returncode != STATUS for each in self.children.processes):
+                end_process(None)
         elif failure := self._end_children(has_failed=False):
             end_process(failure)

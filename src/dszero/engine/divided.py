@@ -1,0 +1,150 @@
+"""Parameters under tensor parallelism. They outlive an engine, so all that is known of them is on them.
+
+To the engine, a divided parameter is this rank's piece, which ZeRO may shard further among the replicas. To the user's
+code and the shard view, it is a `ShardedTensor` of the whole shape.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dszero.engine import absent, partition
+from dszero.engine.cut import Cut, cut_of, spread
+from dszero.engine.sharded_tensor import ShardedTensor, local_part, whole
+from dszero.engine.split import Split
+from dszero.errors import ShardError
+
+
+def is_divided(param: Tensor) -> bool:
+    cut = cut_of(param)
+    return cut is not None and cut.dimension is not None
+
+
+def place(param: Any, cut: Cut) -> None:
+    """Keep only this rank's piece of a whole parameter."""
+    param.ds_cut, param.grad = cut, None
+    if cut.dimension is not None:
+        param.data = _piece_of(param, param.data).clone()
+        _guard(param)
+
+
+def _guard(param: Any) -> None:
+    param.ds_is_piece = True
+    if partition.is_partitioned(param):
+        param.ds_status = param.ds_status
+    else:
+        absent.guard_as_absent(param, slices)
+
+
+def _piece_of(param: Any, value: Tensor) -> Tensor:
+    return local_part(value, split_of_piece(param)).view(param.ds_cut.piece_shape)
+
+
+def split_of_piece(param: Any) -> Split:
+    """Every replica has all of its piece."""
+    cut = param.ds_cut
+    return spread(param, Split.copied(cut.piece_shape.numel(), cut.mesh.replicas, 0))
+
+
+def _wrapped(param: Any, piece: Tensor) -> ShardedTensor:
+    return ShardedTensor(piece.view(-1), split_of_piece(param), param.ds_cut.shape)
+
+
+def slices(param: Any) -> ShardedTensor:
+    """Always the same object, so that tied weights stay recognisable."""
+    if partition.is_partitioned(param):
+        return partition.slices(param)
+    now, known = _wrapped(param, vars(param).get("ds_piece", param.data)), vars(param).get("ds_slices")
+    if known is None or (known.dtype, known.device) != (now.dtype, now.device):
+        param.ds_slices = now
+    param.ds_slices.local = now.local
+    return param.ds_slices
+
+
+def homes(param: Any) -> list[Tensor]:
+    if is_held(param):
+        return [param.data]
+    copy = partition.gathered_copy(param) if partition.is_partitioned(param) else None
+    return [slices(param), *([] if copy is None else [_wrapped(param, copy)])]
+
+
+def is_held(param: Any) -> bool:
+    return "ds_piece" in vars(param)
+
+
+def hold(param: Any, holder: Hashable) -> None:
+    holders = vars(param).setdefault("ds_holders", set())
+    if not holders:
+        with torch.inference_mode(False):
+            value = whole(slices(param)).to(param.device)
+            if partition.is_partitioned(param):  # So that the engine leaves it alone.
+                partition.hold(param, __name__)
+            param.ds_piece, param.data, param.ds_is_piece = param.data, value, False
+            if partition.is_partitioned(param):
+                param.ds_status = param.ds_status
+            else:
+                absent.unguard(param)
+            if param.requires_grad and "ds_refusal" not in vars(param):
+                param.ds_refusal = param.register_hook(lambda gradient: _require_piece(gradient, value.shape))
+    holders.add(holder)
+
+
+def _require_piece(gradient: Tensor, whole_shape: torch.Size) -> None:
+    if gradient.shape == whole_shape:
+        raise ShardError("Under parallel.tensor, a weight cannot train inside `dszero.gathered`. Use torch.no_grad().")
+
+
+def release(param: Any, holder: Hashable) -> None:
+    param.ds_holders.discard(holder)
+    if not param.ds_holders and is_held(param):
+        with torch.inference_mode(False):
+            param.data = vars(param).pop("ds_piece").copy_(_piece_of(param, param.data))
+            _guard(param)
+            if partition.is_partitioned(param):
+                partition.release(param, __name__)
+
+
+def make_whole(module: nn.Module) -> None:
+    partition.remove_state_hooks(module, _STATE_HOOKS)
+    for param in filter(cut_of, module.parameters()):
+        if refusal := vars(param).get("ds_refusal"):
+            refusal.remove()
+        if partition.is_partitioned(param):
+            partition.make_whole(nn.ParameterList([param]))
+        elif is_divided(param):
+            absent.unguard(param)
+            param.data = whole(slices(param)).cpu()
+        for name in [name for name in vars(param) if name.startswith("ds_")]:
+            delattr(param, name)
+
+
+def protect(module: nn.Module) -> None:
+    """Let `state_dict` and `load_state_dict` cover whole tensors."""
+    partition.remove_state_hooks(module, _STATE_HOOKS)
+    for owner in filter(_own, module.modules()):
+        owner._register_state_dict_hook(_show_slices)
+        owner._register_load_state_dict_pre_hook(_load_pieces, with_module=True)
+
+
+def _own(module: nn.Module) -> dict[str, Any]:
+    return {name: p for name, p in module._parameters.items() if p is not None and is_divided(p) and not is_held(p)}
+
+
+def _show_slices(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, param in _own(module).items():
+        if prefix + name in state:
+            state[prefix + name] = slices(param)
+
+
+def _load_pieces(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    for name, param in _own(module).items():
+        value, shape = state.get(prefix + name), param.ds_cut.shape
+        if isinstance(value, Tensor) and value.shape == shape:
+            state[prefix + name] = _piece_of(param, value)
+        elif isinstance(value, Tensor):
+            rest[-1].append(f"size mismatch for {prefix + name}: it has {value.shape}, and the model has {shape}.")
+
+
+_STATE_HOOKS = (_show_slices, _load_pieces)

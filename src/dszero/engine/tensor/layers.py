@@ -1,0 +1,60 @@
+"""The forward of a divided layer, on the operators of DeepSpeed's AutoTP.
+
+AutoTP would put layers and parameters of its own in their place, which the user's optimizer and hooks do not know.
+"""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dszero.engine import divided
+from dszero.engine.patching import method_replaced
+from dszero.engine.tensor.plan import ROW, SHARED, Plan
+
+
+@contextmanager
+def running_divided(plan: Plan) -> Iterator[None]:
+    group = plan.mesh.within_replica()
+    with ExitStack() as scope:
+        for layer, style in plan.styles.items():
+            if style != SHARED:
+                scope.enter_context(method_replaced(layer, "forward", _Forward(layer, style == ROW, group)))
+            for param in layer.parameters() if style == SHARED else ():
+                was_trained, param.requires_grad = param.requires_grad, True  # It may be unfrozen later.
+                scope.enter_context(param.register_hook(functools.partial(_summed, group)))
+                param.requires_grad = was_trained
+        yield
+
+
+def _summed(group: dist.ProcessGroup, gradient: Tensor) -> Tensor:
+    """A weight between a column and a row layer has seen only this rank's heads."""
+    dist.all_reduce(total := gradient.clone().contiguous(), group=group)
+    return total
+
+
+class _Forward:
+    """A class, so that a deep copy of the gathered model runs its own weights."""
+
+    def __init__(self, layer: Any, is_row: bool, group: dist.ProcessGroup) -> None:
+        from deepspeed.module_inject.layers import ColumnParallel, RowParallel
+
+        self._layer, self._is_row, self._group = layer, is_row, group
+        self._operator = RowParallel if is_row else ColumnParallel
+
+    def __call__(self, input: Tensor) -> Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
+        if divided.is_held(weight):
+            return F.linear(input, weight, bias)
+        if not self._is_row:  # Its backward would lose the sum of a gradient that is not contiguous.
+            return F.linear(self._operator.apply(self._group, input.contiguous()), weight, bias)
+        # The operator returns a view, which the user's next line could not change in place.
+        output = self._operator.apply(self._group, F.linear(input, weight), False)
+        return output.clone() if bias is None else output + bias.to(output.dtype)
+
+    def __reduce__(self) -> Any:
+        return functools.partial, (nn.Linear.forward, self._layer)

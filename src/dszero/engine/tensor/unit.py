@@ -1,0 +1,36 @@
+"""Tells DeepSpeed that ZeRO shards among the replicas only."""
+
+from torch import nn
+from torch.distributed import ProcessGroup
+
+from dszero.engine.cut import cut_of
+from dszero.engine.mesh import Mesh
+
+
+class ModelParallelUnit:
+    """What `deepspeed.initialize` takes as `mpu`."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._replicas, self._pieces = mesh.across_replicas(), mesh.within_replica()
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "ModelParallelUnit | None":
+        return next((cls(cut.mesh) for cut in map(cut_of, module.parameters()) if cut), None)
+
+    def get_data_parallel_group(self) -> ProcessGroup:
+        return self._replicas
+
+    def get_data_parallel_world_size(self) -> int:
+        return self._replicas.size()
+
+    def get_data_parallel_rank(self) -> int:
+        return self._replicas.rank()
+
+    def get_model_parallel_group(self) -> ProcessGroup:
+        return self._pieces
+
+    def get_model_parallel_world_size(self) -> int:
+        return self._pieces.size()
+
+    def get_model_parallel_rank(self) -> int:
+        return self._pieces.rank()

@@ -1,0 +1,58 @@
+"""A run in which the ranks that share a batch each have a piece of the large layers."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from dszero.config.resolve import Facts
+from dszero.config.settings import Settings
+from dszero.engine import runtime
+from dszero.engine.engine import Engine
+from dszero.engine.mesh import Mesh
+from dszero.engine.tensor import audit
+from dszero.engine.tensor.layers import running_divided
+from dszero.engine.tensor.plan import Plan
+from dszero.engine.view import ShardView
+from dszero.trainer import replicas
+from dszero.trainer.shared_run import SharedRun
+
+
+class TensorRun(SharedRun):
+    def __init__(self, trainer: Trainer, settings: Settings, view: ShardView, mesh: Mesh) -> None:
+        super().__init__(trainer, settings, view, mesh)
+        self._partitions_weights = settings.stage == 3
+        self._plan, self._is_audited = Plan.of(self.module, mesh), False
+
+    @override
+    def _lay_out_weights(self) -> None:
+        self._plan.place_weights(self._partitions_weights, replicas.broadcast_weight)
+
+    @override
+    def _wrap_modules(self) -> None:
+        with runtime.starting(self.device, {}):  # Its operators communicate through DeepSpeed, also with no engine.
+            self._while_running.enter_context(running_divided(self._plan))
+        if self._plan.is_the_users and self.training:
+            self._while_running.enter_context(audit.comparing_blocks(self._plan, self.view))
+        super()._wrap_modules()
+
+    @override
+    def _new_engine(self, config: dict[str, Any], params: list[nn.Parameter], fp32_gradients: bool) -> Engine:
+        self._lay_out_weights()  # The user may have added a layer.
+        return super()._new_engine(config, params, fp32_gradients)
+
+    @override
+    def _announce_layout(self, facts: Facts) -> None:
+        super()._announce_layout(facts)
+        rank_zero_info(f"dszero: {self._plan.describe()}")
+
+    @override
+    def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().backward(loss, optimizer, *args, **kwargs)
+        if not self._is_audited and self.view.readable:
+            self._is_audited = True
+            audit.require_equal_copies(self._plan)
+        return loss

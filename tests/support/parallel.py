@@ -1,0 +1,80 @@
+"""Training with `parallel.AXIS`, against one device that takes the replicas' batches together."""
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+
+from tests.support.decoders import WORDS, Decoder, tiny
+from tests.support.training import ALONE, assert_close, fit
+
+GATHERING = {"zero_optimization": {"stage3_param_persistence_threshold": 10}}
+
+
+def batches(count=10):
+    """Of changing lengths, padded on either side, with whole parts that have no label."""
+    from transformers import BatchEncoding
+
+    generator, found = torch.Generator().manual_seed(3), []
+    for index in range(count):
+        tokens = torch.randint(3, WORDS, (2 + index % 2, 8 + 4 * (index % 3)), generator=generator)
+        tokens[0, :3], tokens[1:, 3:] = 0, tokens[1:, 3:] * (index % 2)
+        tokens[0, tokens.shape[1] // 2 :] *= index % 4 != 0
+        tokens[1, :3] = 4
+        found.append(BatchEncoding({"input_ids": tokens, "attention_mask": (tokens > 0).long()}))
+    return found
+
+
+def loader(**sampler):
+    data = batches()
+    return DataLoader(
+        data, None, sampler=DistributedSampler(data, shuffle=False, **sampler), collate_fn=lambda each: each
+    )
+
+
+def train(axis, stage, model, size=2, settings=None, window=2, ckpt_path=None, **flags):
+    """The oracle accumulates the replicas' batches."""
+    replicas, flags = dist.get_world_size() // size, {"max_epochs": 1, "gradient_clip_val": 0.5, **flags}
+    if stage == ALONE:
+        data, window = loader(num_replicas=1, rank=0), window * replicas
+    else:
+        data = loader(num_replicas=replicas, rank=dist.get_rank() // size)
+    settings = {"parallel": {axis: size}, "deepspeed": GATHERING if stage == 3 else {}, **(settings or {})}
+    flags |= {"accumulate_grad_batches": window, "limit_train_batches": 8 // (1 if stage == ALONE else replicas)}
+    return fit(stage, model, settings, data=data, ckpt_path=ckpt_path, **flags)
+
+
+def assert_trains_right(axis, stage, make, size=2, settings=None, tolerance=1e-5, callbacks=list, **flags):
+    actual, expected = (
+        train(axis, each, make(), size, settings, callbacks=callbacks(), **flags) for each in (stage, ALONE)
+    )
+    assert (
+        max((new - old).abs().max() for new, old in zip(expected.parameters(), make().parameters(), strict=True)) > 1e-3
+    )
+    assert_close(actual, expected, tolerance)
+    return actual, expected
+
+
+def llama(**changes):
+    return Decoder(tiny("llama", **changes))
+
+
+class Fused(Decoder):
+    """It needs no native build to be offloaded."""
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-2, fused=True)
+
+
+def assert_as_near_as_unsplit(axis, stage, precision):
+    """To fp32, in half precision."""
+    exact, data = train(axis, ALONE, llama()), loader(num_replicas=1, rank=0)
+    scale = {"deepspeed": {"fp16": {"initial_scale_power": 6}}} if precision == "16-true" else {}
+    flags = {"max_epochs": 1, "gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "limit_train_batches": 8}
+    unsplit = fit(stage, llama(), scale, data=data, precision=precision, **flags)
+    errors = [
+        torch.cat(
+            [(own.float() - other).flatten() for own, other in zip(each.parameters(), exact.parameters(), strict=True)]
+        ).norm()
+        for each in (train(axis, stage, llama(), settings=scale, precision=precision), unsplit)
+    ]
+    assert errors[0] < 1.5 * errors[1]
