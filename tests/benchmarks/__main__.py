@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.benchmarks import comparison, compiling, growth, measures, pipelines, planning
+from tests.benchmarks import comparison, compiling, growth, measures, parallel, pipelines, planning
 from tests.support.ranks import Ranks, devices
 
 
@@ -67,6 +67,20 @@ def pipeline(ranks, size, stage, _):
     yield "activations with 16 micro-batches / with 4", many[1] / few[1], 1.05
 
 
+def tensor(ranks, size, stage, _):
+    yield "step / the bare engine's with AutoTP", parallel.step_ratio(ranks, "tensor", size, stage), 1.05
+    yield (
+        "a rank's divided weights / the whole ones",
+        max(ranks.run(parallel.share_of_divided_weights, size, stage)),
+        0.55,
+    )
+
+
+def sequence(ranks, size, stage, _):
+    yield "step / the bare engine's with Ulysses", parallel.step_ratio(ranks, "sequence", size, stage), 1.05
+    yield "a rank's activations / one device's", max(ranks.run(parallel.share_of_activations, size, stage)), 0.65
+
+
 def compiled(ranks, size, stage, folder):
     ranks.stop()
     ranks.run(measures.set_variable, "TORCHINDUCTOR_CACHE_DIR", str(folder))
@@ -93,7 +107,18 @@ def construction(ranks, size, stage, folder):
 
 PARTS = {
     part.__name__: part
-    for part in (scaling, checkpoint_speed, checkpoint_memory, callbacks, pipeline, compiled, plan, construction)
+    for part in (
+        scaling,
+        checkpoint_speed,
+        checkpoint_memory,
+        callbacks,
+        pipeline,
+        tensor,
+        sequence,
+        compiled,
+        plan,
+        construction,
+    )
 }
 STAGES = {"pipeline": [0, 1], "plan": [0, 1, 2, 3]}
 

@@ -78,6 +78,7 @@ MODELS = {
     "mixtral": lambda: Decoder(tiny("mixtral")),
     "qwen3, whose heads share a norm": lambda: Decoder(tiny("qwen3")),
     "whole gradients": lambda: Clipping(tiny("llama")),
+    "a head of its own": lambda: llama(tie_word_embeddings=False, vocab_size=98),
     "frozen": half_frozen,
 }
 

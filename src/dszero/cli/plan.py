@@ -14,7 +14,6 @@ from omegaconf import DictConfig, OmegaConf
 from dszero.cli.sections import Builder, compose
 from dszero.cli.train import set_default_devices
 from dszero.config.choosing import keeping_to
-from dszero.config.combinations import parallel_problems
 from dszero.config.keys import integer, require
 from dszero.config.settings import Settings
 from dszero.errors import ConfigError, raise_problems
@@ -51,6 +50,7 @@ def main(arguments: argparse.Namespace) -> None:
         disk=arguments.disk or free_disk_bytes(path) // (each or 1) or None,
         precision=_precision(trainer.precision),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
+        parallel=settings.parallel,
     )
     result = dataclasses.replace(result, adapt=functools.partial(keeping_to, settings), nvme_path=path)
     print(json.dumps(result.as_dict(), indent=2) if arguments.json else result)
@@ -73,7 +73,6 @@ def _build(config: DictConfig, builder: Builder) -> tuple[LightningModule, Any, 
     builder.check("trainer", config.trainer)
     strategy = builder.build("strategy", _planned_for(config.strategy)) if config.get("strategy") else None
     settings = (strategy if isinstance(strategy, DSZeroStrategy) else DSZeroStrategy()).settings
-    builder.problems += parallel_problems("auto", settings.parallel, settings.pipeline, settings.compile)
     data = builder.build("data", config.get("data"))
     with without_weights():
         module = builder.build_module(config.model)

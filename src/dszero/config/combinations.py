@@ -35,16 +35,12 @@ def combination_problems(
         )
 
 
-def parallel_problems(
-    stage: Any, parallel: ParallelConfig, pipeline: PipelineConfig, compile: CompileConfig
-) -> Iterator[str]:
+def parallel_problems(parallel: ParallelConfig, pipeline: PipelineConfig, compile: CompileConfig) -> Iterator[str]:
     ours = [f"parallel.{name}={size}" for name, size in vars(parallel).items() if size > 1]
     others = [f"pipeline.stages={pipeline.stages}"] * (pipeline.stages > 1)
     others += [f"compile.method={compile.method!r}"] * (compile.method != "none")
     for other in (*ours[1:], *others) if ours else ():
         yield f"{ours[0]} does not work with {other}. Remove one of the two."
-    if ours and stage == "auto":
-        yield f"{ours[0]} is unknown to the planner. Choose a stage yourself, such as 3."
 
 
 def _idle(section: Any, prefix: str, keys: tuple[str, ...], cause: str, fix: str) -> Iterator[str]:

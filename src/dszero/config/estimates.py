@@ -7,7 +7,7 @@ from typing import Any
 from dszero.config.cuts import micro_batch_count, stage_bounds
 from dszero.config.memory import StateBytes
 from dszero.config.resolve import PERSISTENCE_THRESHOLD, bucket_size
-from dszero_configs.schema import PipelineConfig
+from dszero_configs.schema import ParallelConfig, PipelineConfig
 
 USABLE = 0.9
 """The share of a device that tensors may take. The rest is for the CUDA context and fragmentation."""
@@ -47,6 +47,14 @@ class Profile:
     rows: int = 1
     accumulation: int = 1
     is_by_element: bool = True
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    """All of the above is then one rank's share of a replica."""
+    exchanges: int = 0
+    """How many times that makes a batch send as much as a block returns."""
+
+    @property
+    def ranks_a_replica(self) -> int:
+        return self.parallel.tensor * self.parallel.sequence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +131,7 @@ def choices(profile: Profile, devices: int) -> Iterator[Choice]:
 
 
 def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
-    replicas, state = machine.devices // choice.stages, profile.state
+    replicas, state = max(machine.devices // choice.stages // profile.parallel.tensor, 1), profile.state
     activations = profile.activations.get(choice.activation_checkpointing, Activations(0, 0))
     if choice.stages > 1:
         state, activations = _of_the_largest_stage(profile, activations, choice.stages)
@@ -151,6 +159,8 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         disk += held.gradients
     if is_offloaded and choice.stage < 3:  # Its gradients are fp32, and it stages the new weights.
         host += held.gradients * 4 // _element_size(profile)
+    parts = profile.ranks_a_replica
+    crossings = (choice.stages > 1) * 2 + profile.exchanges * profile.accumulation * (parts - 1) / parts
     room = machine.device * (USABLE if profile.activations else _FOR_UNKNOWN_ACTIVATIONS)
     fits = device + host * machine.is_host_the_device <= room and disk <= machine.disk
     return Estimate(
@@ -161,7 +171,7 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         device=device,
         host=host,
         disk=disk,
-        communicated=_traffic(profile, choice, state, replicas) + (choice.stages > 1) * 2 * activations.crossing,
+        communicated=_traffic(profile, choice, state, replicas) + int(crossings * activations.crossing),
         fits=fits and (machine.host is None or host <= USABLE * machine.host),
     )
 

@@ -40,7 +40,11 @@ class MemoryPlan:
         counts = (count for count in (devices * 2**power for power in range(1, 17)) if count <= _MOST_DEVICES)
         enough = next((count for count in counts if self._on(count).best), None)
         if enough is not None:
-            fewest = next(n for n in range(enough // 2 + 1, enough + 1) if self._on(n).best)
+            fewest = next(
+                n
+                for n in range(enough // 2 + 1, enough + 1)
+                if n % self.profile.ranks_a_replica == 0 and self._on(n).best
+            )
             fix = f"{fewest} such devices would do."
         else:
             fix = self._on(_MOST_DEVICES)._shortage()
@@ -95,8 +99,9 @@ class MemoryPlan:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
         machine, best = self.machine, self.best
+        of = " of a tensor-parallel piece" * (self.profile.parallel.tensor > 1)
         head = (
-            f"{self.profile.parameters:,} parameters on {machine.devices} device{'s' * (machine.devices > 1)} of "
+            f"{self.profile.parameters:,} parameters{of} on {machine.devices} device{'s' * (machine.devices > 1)} of "
             f"{format_bytes(machine.device)}. Sizes are a rank's, and offload is of the optimizer/the weights."
         )
         advice = [f"The fastest that fits: {' '.join(self._overrides(best.choice))}"] if best else []

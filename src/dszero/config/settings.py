@@ -166,7 +166,7 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         problems += combination_problems(
             stage, document, sections["pipeline"], sections["compile"], sections["offload"]
         )
-    problems += parallel_problems(stage, sections["parallel"], sections["pipeline"], sections["compile"])
+    problems += parallel_problems(sections["parallel"], sections["pipeline"], sections["compile"])
     raise_problems(problems)
 
     timeout, recomputed = given.get("timeout"), given.get("activation_checkpointing", False)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from dszero.engine import divided
 from dszero.engine.patching import method_replaced
-from dszero.engine.tensor.plan import ROW, SHARED, Plan
+from dszero.engine.tensor.plan import HEAD, ROW, SHARED, Plan
 
 
 @contextmanager
@@ -23,7 +23,7 @@ def running_divided(plan: Plan) -> Iterator[None]:
     with ExitStack() as scope:
         for layer, style in plan.styles.items():
             if style != SHARED:
-                scope.enter_context(method_replaced(layer, "forward", _Forward(layer, style == ROW, group)))
+                scope.enter_context(method_replaced(layer, "forward", _Forward(layer, style, group)))
             for param in layer.parameters() if style == SHARED else ():
                 was_trained, param.requires_grad = param.requires_grad, True  # It may be unfrozen later.
                 scope.enter_context(param.register_hook(functools.partial(_summed, group)))
@@ -40,18 +40,21 @@ def _summed(group: dist.ProcessGroup, gradient: Tensor) -> Tensor:
 class _Forward:
     """A class, so that a deep copy of the gathered model runs its own weights."""
 
-    def __init__(self, layer: Any, is_row: bool, group: dist.ProcessGroup) -> None:
-        from deepspeed.module_inject.layers import ColumnParallel, RowParallel
+    def __init__(self, layer: Any, style: str, group: dist.ProcessGroup) -> None:
+        from deepspeed.module_inject.layers import ColumnParallel, GatherFromTensorParallelRegion, RowParallel
 
-        self._layer, self._is_row, self._group = layer, is_row, group
-        self._operator = RowParallel if is_row else ColumnParallel
+        self._layer, self._is_row, self._group = layer, style == ROW, group
+        self._operator = RowParallel if self._is_row else ColumnParallel
+        self._join = GatherFromTensorParallelRegion if style == HEAD else None
 
     def __call__(self, input: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
         if divided.is_held(weight):
             return F.linear(input, weight, bias)
         if not self._is_row:  # Its backward would lose the sum of a gradient that is not contiguous.
-            return F.linear(self._operator.apply(self._group, input.contiguous()), weight, bias)
+            output = F.linear(self._operator.apply(self._group, input.contiguous()), weight, bias)
+            sizes = [output.shape[-1]] * self._group.size()
+            return self._join.apply(self._group, output, sizes) if self._join else output
         # The operator returns a view, which the user's next line could not change in place.
         output = self._operator.apply(self._group, F.linear(input, weight), False)
         return output.clone() if bias is None else output + bias.to(output.dtype)

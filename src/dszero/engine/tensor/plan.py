@@ -14,6 +14,8 @@ from dszero.engine.mesh import Mesh
 from dszero.errors import ConfigError, raise_problems, some
 
 COLUMN, ROW, SHARED = "column", "row", "shared"
+HEAD = "head"
+"""A column layer whose outputs are joined again."""
 _OF_HUGGING_FACE = {"colwise": COLUMN, "rowwise": ROW, "replicated_with_grad_allreduce": SHARED}
 
 
@@ -71,6 +73,10 @@ class Plan:
             fits = all(style == SHARED or (style and _is_plain_linear(child)) for child, style in styles.items())
             if fits and {COLUMN, ROW} <= set(styles.values()) and not _has_weights(block, recurse=False):
                 self.styles |= {child: str(style) for child, style in styles.items()}
+        head = model.get_output_embeddings()
+        if head is not None and _is_plain_linear(head) and head.out_features % self.mesh.tensor == 0:
+            uses = [param for _, param in self.module.named_parameters(remove_duplicate=False) if param is head.weight]
+            self.styles |= {head: HEAD} if len(uses) == 1 else {}
 
     def _problems(self) -> Iterator[str]:
         size, units, owners = self.mesh.tensor, dict[str, int](), dict[Tensor, set[Cut]]()
@@ -82,7 +88,7 @@ class Plan:
                     count, rest = divmod(shape[self.styles[child] == ROW], unit)
                     units[f"{prefix}.{name}".lstrip(".")] = 1 if rest else count
             for param in parent.parameters(recurse=False):
-                owners.setdefault(param, set()).add(self._cut(parent, param))
+                owners.setdefault(param, set()).add(self.cut(parent, param))
         if uneven := [f"{name} ({count})" for name, count in units.items() if count % size]:
             names = some(uneven, 3)
             nearest = max(n for n in range(1, size) if all(count % n == 0 for count in units.values()))
@@ -90,16 +96,16 @@ class Plan:
         if tied := [name for name, param in self.module.named_parameters() if len(owners[param]) > 1]:
             yield f"parallel.tensor: {some(tied)} is tied to a layer that is divided otherwise. Leave both whole."
 
-    def _cut(self, owner: nn.Module, param: Tensor) -> Cut:
+    def cut(self, owner: nn.Module, param: Tensor) -> Cut:
         style, shape = self.styles.get(owner), partition.shape_of(param)
-        dimension = 0 if style == COLUMN else 1 if style == ROW and len(shape) == 2 else None
+        dimension = 0 if style in (COLUMN, HEAD) else 1 if style == ROW and len(shape) == 2 else None
         return Cut(self.mesh, shape, dimension, self.sections.get(owner, 1))
 
     def place_weights(self, may_stay_partitioned: bool, agree: Callable[[Tensor], None]) -> None:
         """Leave each rank its pieces, one weight at a time. `agree` makes a whole one the same on all ranks."""
         for owner in self.module.modules():
             for param in owner.parameters(recurse=False):
-                cut = self._cut(owner, param)
+                cut = self.cut(owner, param)
                 if cut_of(param) != cut or (partition.is_partitioned(param) and not may_stay_partitioned):
                     keepers.make_whole(nn.ParameterList([param]))
                     agree(param)

@@ -42,7 +42,7 @@ def choose(trainer: Trainer, settings: Settings) -> Settings:
         if ranks.rank() == 0:
             on_gpu, module = not machine.is_host_the_device, trainer.lightning_module
             profile, notes = profile_of(
-                module, batch, trainer.precision, trainer.accumulate_grad_batches, on_gpu, training
+                module, batch, trainer.precision, trainer.accumulate_grad_batches, on_gpu, settings.parallel, training
             )
             plan = MemoryPlan(profile, machine, notes, lambda each: _adapted(each, settings, trainer, training))
             choice = plan.require_best().choice

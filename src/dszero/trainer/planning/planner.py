@@ -1,6 +1,7 @@
 """`dszero.plan`."""
 
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,13 @@ from dszero.config.keys import Kind, integer, one_of, require
 from dszero.config.memory import parse_bytes
 from dszero.config.memory_plan import MemoryPlan
 from dszero.config.resolve import PRECISIONS
+from dszero.config.settings import parse_settings
+from dszero.engine.mesh import Mesh
 from dszero.engine.pipeline.draws import own_generators
+from dszero.errors import raise_problems
 from dszero.trainer.planning.profiling import idle_trainer, profile_of
 from dszero.trainer.planning.weightless import outline, without_weights
+from dszero_configs.schema import ParallelConfig
 
 _SIZE = Kind("bytes, or a size such as '80GiB'", lambda value: value is None or bool(parse_bytes(value)))
 
@@ -31,11 +36,13 @@ def plan(
     disk: int | str | None = None,
     precision: str = "32-true",
     accumulate_grad_batches: int = 1,
+    parallel: ParallelConfig | Mapping[str, int] | None = None,
 ) -> MemoryPlan:
     """Predict the memory of each way to train `module` on one rank's `batch`, and find the fastest that fits.
 
     It allocates no weights, and leaves the module as it is. Build a large model in `configure_model`, or under
     `torch.device("meta")`. Sizes are those that one rank has. By default they, and `devices`, are this machine's.
+    `parallel` is the strategy's setting, which every candidate then has.
     """
     devices = max(torch.cuda.device_count(), 1) if devices is None else devices
     require(
@@ -47,6 +54,8 @@ def plan(
         host_memory=(host_memory, _SIZE),
         disk=(disk, _SIZE),
     )
+    parts = parse_settings({"parallel": parallel}).parallel
+    raise_problems(Mesh(1, devices, 0, parts.sequence, parts.tensor).problems())
     device, host = parse_bytes(device_memory), parse_bytes(host_memory)
     is_cpu = device is None and not torch.cuda.is_available()
     if device is None:
@@ -60,7 +69,7 @@ def plan(
         if not list(module.parameters()) and not is_overridden("configure_model", module):
             module.setup("fit")
         module.configure_model()
-    profile, notes = profile_of(module, batch, precision, accumulate_grad_batches, on_gpu=not is_cpu)
+    profile, notes = profile_of(module, batch, precision, accumulate_grad_batches, not is_cpu, parts)
     if host is None:
         notes = (*notes, "The host's memory is not given, so it is taken to suffice.")
     return MemoryPlan(profile, machine, notes)

@@ -30,9 +30,11 @@ from dszero.engine.probe import Probes
 from dszero.errors import ConfigError, DSZeroError
 from dszero.trainer.facts import HALF_DTYPES, weight_bytes
 from dszero.trainer.pipeline.batches import rows_of
+from dszero.trainer.planning.parallel import keep_pieces, part_of, sequence_exchanges
 from dszero.trainer.planning.tracing import trace
 from dszero.trainer.planning.weightless import outline
 from dszero.trainer.recomputing import recomputing
+from dszero_configs.schema import ParallelConfig
 
 _HOST = torch.device("cpu")
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
@@ -40,7 +42,13 @@ _ADAMS_SLOTS = 2
 
 
 def profile_of(
-    module: LightningModule, batch: Any, precision: str, accumulation: int, on_gpu: bool, training: bool = True
+    module: LightningModule,
+    batch: Any,
+    precision: str,
+    accumulation: int,
+    on_gpu: bool,
+    parallel: ParallelConfig,
+    training: bool = True,
 ) -> tuple[Profile, tuple[str, ...]]:
     """With notes on what could not be found out. `module` may be whole, sharded or on the meta device."""
     half, fake, notes = HALF_DTYPES.get(precision), FakeTensorMode(allow_non_fake_inputs=True), list[str]()
@@ -52,6 +60,12 @@ def profile_of(
     with _quietly(), own_generators(_HOST):
         copy = outline(module, make)
         copy.log, copy._trainer = lambda *_, **__: None, idle_trainer()  # type: ignore[method-assign]
+        exchanges = keep_pieces(copy, parallel.tensor, make) if parallel.tensor > 1 else 0
+        if parallel.sequence > 1:
+            exchanges, batch = sequence_exchanges(copy, parallel.sequence), part_of(batch, parallel.sequence)
+            notes.append(
+                "The activations are those of a step that passes its labels to the model, and reads no logits."
+            )
         params, blocks = list(copy.parameters()), repeated_blocks(copy)
         if not params:
             raise ConfigError(f"{type(module).__name__} has no parameters to plan for. Build them in configure_model.")
@@ -74,7 +88,9 @@ def profile_of(
         buffers=sum(buffer.nbytes for buffer in copy.buffers()),
         activations=activations,
         has_blocks=bool(blocks) and training,
-        layers=tuple(layers) if module.automatic_optimization else (),
+        layers=tuple(layers) if module.automatic_optimization and not exchanges else (),
+        parallel=parallel,
+        exchanges=exchanges,
         rows=rows_of(batch, is_split=False),
         accumulation=accumulation,
         is_by_element=is_by_element,
