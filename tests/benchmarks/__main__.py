@@ -155,6 +155,8 @@ if __name__ == "__main__":
     elif arguments.part:
         if arguments.part == "scaling":
             arguments.sizes = ["3M"]
+        if arguments.part in ("tensor", "sequence"):
+            arguments.sizes = ["12M"]
         if arguments.part == "construction":
             arguments.sizes, arguments.stages, arguments.ranks = ["500M"], [3], 4
         report(arguments.part, arguments)

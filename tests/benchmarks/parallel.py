@@ -15,7 +15,7 @@ from tests.benchmarks.measures import now, on_gpu, seconds
 from tests.benchmarks.planning import Llama
 from tests.support.training import ALONE, device, fit, hooks
 
-STEPS, TURNS = 4, 2
+STEPS, TURNS = 14, 2
 
 
 def batches(steps):
