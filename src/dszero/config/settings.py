@@ -43,6 +43,11 @@ class Settings:
         return self.pipeline.stages > 1
 
     @property
+    def gathers_weights(self) -> bool:
+        """Whether the engine gathers each weight for its use, as ZeRO-3 does."""
+        return self.stage == 3
+
+    @property
     def is_offloaded(self) -> bool:
         """Whether any state lies off the device for good."""
         return self.offload.optimizer in ("cpu", "nvme") or self.offload.parameters != "none"

@@ -35,8 +35,8 @@ def building_sharded(
     if plan is not None:
         plan.place_weights(make_whole)
     elif pieces is not None:
-        pieces.place_weights(settings.stage == 3, make_whole)
-    elif settings.stage == 3 and construction.has_dealt:
+        pieces.place_weights(settings.gathers_weights, make_whole)
+    elif settings.gathers_weights and construction.has_dealt:
         config = resolve(settings, Facts(ranks=mesh.size, training=False))
         with runtime.starting(device, config) as deepspeed:
             Partitioned.partition(deepspeed, module, config, device, make_whole)

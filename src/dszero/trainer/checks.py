@@ -91,7 +91,7 @@ def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str
             first, trains = first_at.setdefault(param.data_ptr(), (name, param.requires_grad))
             if first != name and (trains or param.requires_grad):
                 yield f"{name} shares memory with {first}, and {stage} would part them. Make them one Parameter."
-    for name, child in module.named_modules() if settings.stage == 3 else ():
+    for name, child in module.named_modules() if settings.gathers_weights else ():
         if isinstance(child, torch.jit.ScriptModule):
             yield f"{name} is scripted, so {stage} cannot gather for it. Leave it plain, or use stage=2."
             return

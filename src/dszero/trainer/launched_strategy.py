@@ -70,11 +70,8 @@ class LaunchedStrategy(ReplicaStrategy):
         if ours:  # Before the launcher waits for the other ranks, which may be waiting for this one.
             atexit.unregister(leave_the_ranks)
             atexit.register(leave_the_ranks)
-        for purpose in (
-            "decisions",
-            "lockstep",
-            "loop",
-        ):  # Making a group takes all ranks, which its first use may not.
+        # Making a group takes all ranks, which its first use may not wait for.
+        for purpose in ("decisions", "lockstep", "loop"):
             ranks.host_group(purpose)
         if self._supervision:
             self._supervision.watch.start()
