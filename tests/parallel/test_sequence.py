@@ -1,5 +1,6 @@
 """Sequence parallelism trains as one device does on the replicas' batches together."""
 
+import copy
 import functools
 
 import pytest
@@ -66,6 +67,28 @@ class OwnLoss(Decoder):
         return own + (output.loss if self.with_labels else 0)
 
 
+class Adversarial(Decoder):
+    """It also copies the model, generates, and takes the logits out of torch."""
+
+    def training_step(self, batch):
+        tokens = batch.input_ids
+        embedded = self.model.get_input_embeddings()(tokens)
+        probe = embedded.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(self.model(inputs_embeds=probe, labels=tokens).loss, probe)
+        with dszero.gathered(self.model):
+            twin = copy.deepcopy(self.model)
+        with torch.no_grad():
+            assert_close(torch.tensor(self.model(tokens, labels=tokens).logits.tolist()), twin(tokens).logits)
+            self.model.generate(tokens[:1, -3:], max_new_tokens=2, use_cache=False, do_sample=False)
+        return self.model(inputs_embeds=embedded + gradient, labels=tokens).loss
+
+
+class Continuing(Decoder):
+    def training_step(self, batch):
+        *_, cache = self.model(batch.input_ids).items()
+        return self.model(batch.input_ids, **dict([cache])).logits.sum()
+
+
 def with_lora():
     import peft
 
@@ -95,6 +118,11 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_other_models_and_steps(name, stage):
     assert_trains_right(stage, MODELS[name])
+
+
+@pytest.mark.ranks(2)
+def test_the_gradient_of_an_input_is_the_whole_sequences():
+    assert_trains_right(2, lambda: Adversarial(tiny("llama")))
 
 
 @pytest.mark.ranks(2)
@@ -173,6 +201,7 @@ REFUSED = {
     ),
     "BloomForCausalLM mixes its tokens outside": lambda: Decoder(tiny("bloom")),
     "Set output_router_logits=False": lambda: Decoder(tiny("mixtral", output_router_logits=True)),
+    "Pass use_cache=True in the first call": lambda: Continuing(tiny("llama")),
     "Pass use_cache=False": lambda: Decoder(tiny("llama"), use_cache=True),
 }
 

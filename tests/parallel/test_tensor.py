@@ -61,6 +61,45 @@ def llama_trains_right(stage):
     assert dist.get_rank() or any("21 layers are divided" in line for line in lines)
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("stage", "engine"), [(0, {}), (2, {}), (3, {}), (3, parallel.GATHERING)])
+def test_edits_in_place_last(stage, engine):
+    def shrink(trainer, module, *_):
+        for param in module.parameters() if trainer.fit_loop.epoch_loop._accumulated_batches_reached() else ():
+            param.data.mul_(0.9)
+
+    assert_trains_right(stage, llama, 2, {"deepspeed": engine}, callbacks=lambda: [hooks(on_train_batch_end=shrink)])
+
+
+def test_a_wrong_plan_behind_a_residual_is_refused(on_ranks):
+    on_ranks(2, refuses_a_fused_layer_as_a_plain_one)
+
+
+def refuses_a_fused_layer_as_a_plain_one():
+    model = GPT(width=32, context=16)
+    model.tensor_plan = lambda: GPT.tensor_plan(model) | {"blocks.*.attention_in.1": "column"}
+    nn.init.zeros_(model.blocks[0].attention_out.weight)
+    with pytest.raises(dszero.ConfigError, match=r"blocks\.0 gives another result"):
+        trainer_for(2, DIVIDED, max_steps=1).fit(model, TextData(None, 4, 16))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("axis", ["tensor", "sequence"])
+def test_steps_that_neither_axis_can_take(axis):
+    class Penalised(Decoder):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            return torch.autograd.grad(loss, self.model.get_input_embeddings().weight, create_graph=True)[0].sum()
+
+    class Fetching(Decoder):
+        def training_step(self, dataloader_iter):
+            return super().training_step(next(dataloader_iter)[0])
+
+    for kind, message in ((Penalised, "no second derivatives"), (Fetching, "takes dataloader_iter")):
+        with pytest.raises(dszero.ConfigError, match=message):
+            parallel.train(axis, 1, kind(tiny("llama")))
+
+
 class Clipping(Decoder):
     """As code for DDP does, it takes whole gradients."""
 
@@ -223,6 +262,7 @@ REFUSED = {
     "finds no pair of column and row layers in Net": Net,
     "frozen gives another result in pieces than whole": lambda: Planned(lambda: nn.Softmax(-1)),
     r"different gradients for frozen\.1\.weight": lambda: Planned(nn.PReLU),
+    "norm gets the same input on all ranks": lambda: Planned(plan={"norm": "shared"}),
     "matches none of": lambda: Planned(plan={"absent.*": "row"}),
     "is none of 'column'": lambda: Planned(plan={"back": "colwise"}),
     "only a plain nn.Linear": lambda: Planned(plan={"embed": "column"}),

@@ -37,3 +37,9 @@ def spread(param: Tensor, split: Split) -> Split:
         return dataclasses.replace(split, copies=split.copies * cut.mesh.tensor)
     rows = cut.shape[: cut.dimension].numel() * cut.sections
     return dataclasses.replace(split, numel=cut.shape.numel(), pieces=cut.mesh.tensor, rows=rows)
+
+
+def split_of_piece(param: Tensor) -> Split:
+    """Every replica has all of its piece."""
+    cut = vars(param)["ds_cut"]
+    return spread(param, Split.copied(cut.piece_shape.numel(), cut.mesh.replicas, 0))

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from dszero.engine import absent, partition
-from dszero.engine.cut import Cut, cut_of, spread
+from dszero.engine.cut import Cut, cut_of, split_of_piece
 from dszero.engine.sharded_tensor import ShardedTensor, local_part, whole
-from dszero.engine.split import Split
 from dszero.errors import ShardError
 
 
@@ -40,12 +39,6 @@ def _guard(param: Any) -> None:
 
 def _piece_of(param: Any, value: Tensor) -> Tensor:
     return local_part(value, split_of_piece(param)).view(param.ds_cut.piece_shape)
-
-
-def split_of_piece(param: Any) -> Split:
-    """Every replica has all of its piece."""
-    cut = param.ds_cut
-    return spread(param, Split.copied(cut.piece_shape.numel(), cut.mesh.replicas, 0))
 
 
 def _wrapped(param: Any, piece: Tensor) -> ShardedTensor:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from dszero.engine.norms import total_norm
 from dszero.engine.sharded_tensor import ShardedTensor, local, whole
+from dszero.errors import StepError
 
 
 def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
@@ -61,6 +62,18 @@ def make_gradients_whole(params: Iterable[Tensor]) -> None:
     for param in params:
         if isinstance(param.grad, ShardedTensor):
             set_gradient(param, whole(param.grad))
+
+
+def once_differentiable(tensor: Tensor, setting: str) -> Tensor:
+    """For the result of a collective whose backward autograd cannot see into."""
+
+    def refuse_a_graph(_: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise StepError(f"{setting} has no second derivatives, as create_graph=True needs. Remove either.")
+
+    if tensor.requires_grad:
+        tensor.register_hook(refuse_a_graph)
+    return tensor
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

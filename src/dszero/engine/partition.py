@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from dszero.engine import absent, ranks
-from dszero.engine.cut import cut_of, spread
+from dszero.engine.cut import cut_of, split_of_piece, spread
 from dszero.engine.sharded_tensor import ShardedTensor, whole
 from dszero.engine.split import Split
 
@@ -50,6 +50,12 @@ def slices(param: Any) -> ShardedTensor:
         param.ds_slices = ShardedTensor(storage, split, shape_of(param))
     param.ds_slices.local = storage
     return param.ds_slices
+
+
+def _for_edits(param: Any) -> ShardedTensor:
+    """A piece stays guarded while the engine has gathered it, and that copy will overwrite the slices."""
+    copy = gathered_copy(param) if vars(param).get("ds_is_piece") else None
+    return slices(param) if copy is None else ShardedTensor(copy.view(-1), split_of_piece(param), shape_of(param))
 
 
 def gathered_copy(param: Any) -> Tensor | None:
@@ -118,7 +124,7 @@ def protect(module: nn.Module) -> None:
     """Without this, the user's code and `state_dict` see empty tensors, and `load_state_dict` refuses every shape."""
     for param in filter(is_partitioned, module.parameters()):
         if not absent.is_guarded(param):
-            absent.guard(param, slices)
+            absent.guard(param, _for_edits)
             vars(param)["partition"] = functools.partial(_partition_with_edits, param, vars(param)["partition"])
     remove_state_hooks(module, _STATE_HOOKS)
     for owner in filter(_own, module.modules()):

@@ -6,9 +6,17 @@ from typing import Any
 from unittest import mock
 
 import torchmetrics.metric
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
 from dszero.engine.mesh import Mesh
+
+
+def step_problems(module: LightningModule) -> Iterator[str]:
+    for name in ("training_step", "validation_step", "test_step", "predict_step"):
+        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
+            yield f"{name} takes dataloader_iter, but several ranks must share each batch. Take the batch instead."
 
 
 def sampler_problems(loaders: list[Any], mesh: Mesh) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from dszero.engine.pipeline import parcels
 from dszero.trainer.run import Run
+from dszero.trainer.shared_batches import step_problems
 
 
 class SharedRun(Run):
@@ -20,6 +21,7 @@ class SharedRun(Run):
         super().set_up()
 
     def _model_problems(self) -> Iterator[str]:
+        yield from step_problems(self.module)
         if any(isinstance(each, nn.SyncBatchNorm) for each in self.module.modules()):
             yield "SyncBatchNorm would count a batch once for each rank that shares it. Use GroupNorm or LayerNorm."
 

@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from dszero.config.resolve import bucket_size
 from dszero.engine import divided
+from dszero.engine.cut import split_of_piece
 from dszero.engine.layouts.base import Layout, Shard
 from dszero.engine.partition import shape_of
 
@@ -28,7 +29,7 @@ class Replicated(Layout):
         for param in params:
             master = param if param.dtype == torch.float32 else param.detach().float()
             if divided.is_divided(param):
-                self.shards[param] = Shard(divided.split_of_piece(param), shape_of(param), master.data.view(-1))
+                self.shards[param] = Shard(split_of_piece(param), shape_of(param), master.data.view(-1))
             else:
                 self.shards[param] = Shard(None, param.shape, master)
 

@@ -3,11 +3,14 @@
 The model itself embeds the whole sequence and makes its masks and positions, so those are as without dszero.
 """
 
+import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,6 +25,8 @@ from dszero.engine.sequence.attention import WHOLE_LENGTH, Attention
 from dszero.errors import ConfigError, StepError
 
 _IGNORED = -100
+_CACHES = ("cache", "past_key_values")
+_OF_SHAPES = re.compile(r"must match|is invalid for input of size|Expected size|[Ss]hape mismatch")
 _OF_EACH_BLOCK = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -32,6 +37,8 @@ def decoders_in(module: nn.Module) -> list[Any]:
 def decoder_problems(model: Any, size: int) -> Iterator[str]:
     setting, name, config = f"parallel.sequence={size}", type(model).__name__, model.config.get_text_config()
     mixes_tokens = any(isinstance(each, nn.Conv1d) for each in model.modules())
+    if getattr(config, "attn_temperature_tuning", False):
+        yield f"{setting}: {name} scales its queries by their place in a rank's part. Remove the setting."
     if mixes_tokens or not model._supports_attention_backend or config.is_encoder_decoder:
         yield f"{setting}: {name} mixes its tokens outside of transformers' attention functions. Remove the setting."
         return
@@ -60,30 +67,54 @@ class SplitDecoder:
         """It wraps `forward`, since `peft` calls that past the hooks."""
         model, head = self._model, self._model.get_output_embeddings()
         with ExitStack() as scope:
-            scope.enter_context(method_replaced(model, "forward", _Forward(self, model)))
+            for name, wrapper in (("forward", self._forward), ("generate", self._generate)):
+                if hasattr(model, name):
+                    scope.enter_context(method_replaced(model, name, _Wrapped(model, name, wrapper)))
             for block in self._blocks:
                 scope.enter_context(block.register_forward_pre_hook(self._cut_block_input, with_kwargs=True))
             scope.enter_context(self._blocks[-1].register_forward_hook(self._join_blocks, with_kwargs=True))
             if head is not None:
                 scope.enter_context(head.register_forward_pre_hook(self._cut_head_input))
                 scope.enter_context(head.register_forward_hook(self._join_logits))
-                if model.loss_function.__name__ == "ForCausalLMLoss":
+                if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
                     loss = functools.partial(self._loss, model.loss_function)
                     scope.enter_context(method_replaced(model, "_loss_function", loss))
             yield
 
-    def run(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def __deepcopy__(self, memo: Any) -> "SplitDecoder":
+        """A copy of the model has the hooks, which stay idle."""
+        idle = copy.copy(self)
+        idle._length, idle._has_labels = None, False
+        return idle
+
+    def _generate(self, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        with mock.patch.object(self, "_is_on", lambda: False):
+            return generate(*args, **kwargs)
+
+    def _forward(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         given = {**self._signature.bind_partial(None, *args).arguments, **kwargs}
-        has_cache = given.get("use_cache") or any(given.get(key) is not None for key in ("cache", "past_key_values"))
-        if not self._is_on() or (has_cache and not torch.is_grad_enabled()):  # As in `generate`.
+        if any(isinstance(given.get(key), _NoCache) for key in _CACHES):
+            raise StepError("parallel.sequence fills a cache only if asked to. Pass use_cache=True in the first call.")
+        has_cache = given.get("use_cache") or any(given.get(key) is not None for key in _CACHES)
+        if not self._is_on() or (has_cache and not torch.is_grad_enabled()):
             return forward(*args, **kwargs)
         tokens = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
         self._require_splittable(given, tokens.shape[1], has_cache)
         self._length, self._has_labels, calls = tokens.shape[1], given.get("labels") is not None, self._attention.calls
         try:
             output = forward(*args, **{**kwargs, "use_cache": False, WHOLE_LENGTH: self._length})
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or not _OF_SHAPES.search(str(error)):
+                raise
+            raise StepError(
+                f"parallel.sequence: {type(self._model).__name__} failed on a part of the sequence ({error}). If it "
+                "runs without the setting, it cannot be split."
+            ) from error
         finally:
             self._length = None
+        if given.get("use_cache") is None and getattr(self._model.config, "use_cache", False):
+            for key in (key for key in _CACHES if key in getattr(output, "__dataclass_fields__", ())):
+                output[key] = _NoCache()
         if self._attention.calls - calls < len(self._blocks):
             raise ConfigError(
                 f"parallel.sequence: some blocks of {type(self._model).__name__} did not attend through transformers' "
@@ -111,7 +142,7 @@ class SplitDecoder:
     def _cut_block_input(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         def cut(tensor: Tensor) -> Tensor:
             is_whole = tensor.ndim > 1 and tensor.shape[1] == kwargs[WHOLE_LENGTH]
-            return exchange.own_part(tensor, self._group) if is_whole else tensor
+            return exchange.entering(tensor, self._group) if is_whole else tensor
 
         if WHOLE_LENGTH not in kwargs:
             return None
@@ -150,15 +181,19 @@ class SplitDecoder:
         return exchange.summed(original(part, None, *args, **kwargs), self._group)
 
 
-class _Forward:
+class _NoCache:
+    """In the place of the cache that the model would fill by default. With None, a next call would lack its prefix."""
+
+
+class _Wrapped:
     """A class, so that a deep copy of the model runs its own weights, unsplit."""
 
-    def __init__(self, split: SplitDecoder, model: nn.Module) -> None:
-        self._split, self._model, self._forward = split, model, model.forward
-        self.__signature__ = inspect.signature(self._forward)
+    def __init__(self, model: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+        self._model, self._name, self._wrapper, self._method = model, name, wrapper, getattr(model, name)
+        self.__signature__ = inspect.signature(self._method)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._split.run(self._forward, args, kwargs)
+        return self._wrapper(self._method, args, kwargs)
 
     def __reduce__(self) -> Any:
-        return functools.partial, (type(self._model).forward, self._model)
+        return functools.partial, (getattr(type(self._model), self._name), self._model)

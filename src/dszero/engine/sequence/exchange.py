@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from dszero.engine.gradients import once_differentiable
+
 aten = torch.ops.aten
 
 
@@ -18,9 +20,14 @@ def own_part(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
     return whole.chunk(group.size(), 1)[group.rank()].contiguous()
 
 
+def entering(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """`own_part`, for a tensor whose gradient the user may ask for, which must be the true one on each rank."""
+    return _Enter.apply(whole, group)
+
+
 def joined(part: Tensor, group: dist.ProcessGroup, on_demand: bool = False) -> Tensor:
     """With `on_demand`, the ranks exchange nothing unless the values are used, which all of them must then do."""
-    return _Join.apply(part, group, on_demand)
+    return once_differentiable(_Join.apply(part, group, on_demand), "parallel.sequence")
 
 
 def unjoined(whole: Tensor) -> Tensor | None:
@@ -69,12 +76,32 @@ class _OnDemand(Tensor):
             self.whole.append(_gather(self.part, self.group))
         return self.whole[0]
 
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._values().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._values().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Tensor of shape {tuple(self.shape)}, which its ranks will join when it is used"
 
 
 def _is_apart(tensor: Tensor) -> bool:
     return isinstance(tensor, _OnDemand) and not tensor.whole
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return own_part(whole, group).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _gather(gradient / ctx.group.size(), ctx.group), None
 
 
 class _Join(torch.autograd.Function):

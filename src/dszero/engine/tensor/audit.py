@@ -13,9 +13,9 @@ from torch.utils._pytree import tree_leaves
 from dszero.engine import divided, ranks
 from dszero.engine.blocks import can_be_called
 from dszero.engine.sharded_tensor import local
-from dszero.engine.tensor.plan import COLUMN, ROW, Plan
+from dszero.engine.tensor.plan import COLUMN, ROW, SHARED, Plan
 from dszero.engine.view import ShardView
-from dszero.errors import ConfigError, some
+from dszero.errors import ConfigError, StepError, some
 
 
 @contextmanager
@@ -29,9 +29,9 @@ def comparing_blocks(plan: Plan, view: ShardView) -> Iterator[None]:
             return
         checked.add(type(block))
         with torch.no_grad(), _evaluating(block):
-            in_pieces = block.forward(*args, **kwargs)
+            in_pieces = _trace(block, args, kwargs, plan, parts=1)
             with view.gathered([block], list(block.parameters()), grads=False):
-                as_whole = block.forward(*args, **kwargs)
+                as_whole = _trace(block, args, kwargs, plan, parts=plan.mesh.tensor)
         pairs = zip(tree_leaves(in_pieces), tree_leaves(as_whole), strict=True)
         if ranks.any_rank(any(_differ(*pair) for pair in pairs if isinstance(pair[0], Tensor))):
             raise ConfigError(
@@ -40,10 +40,35 @@ def comparing_blocks(plan: Plan, view: ShardView) -> Iterator[None]:
                 "not mix features, and declare a fused layer as ('column', N)."
             )
 
+    def require_own_input(shared: nn.Module, args: Any) -> None:
+        if shared not in heard and view.in_step and plan.module.training and not torch.is_inference_mode_enabled():
+            heard.add(shared)
+            own = args[0].detach().double().square().sum() if args and isinstance(args[0], Tensor) else None
+            norms = ranks.from_all(own if own is None else float(own), plan.mesh.within_replica(on_host=True))
+            if norms[0] and len(set(norms)) == 1:
+                raise StepError(
+                    f"tensor_plan(): {names[shared]} gets the same input on all ranks, so it is not between a column "
+                    "and a row layer. Remove its 'shared'."
+                )
+
+    heard: set[nn.Module] = set()
     with ExitStack() as scope:
+        for shared in (each for each, style in plan.styles.items() if style == SHARED):
+            scope.enter_context(shared.register_forward_pre_hook(require_own_input))
         for block in _smallest_blocks(plan.module, plan):
             scope.enter_context(block.register_forward_hook(compare, with_kwargs=True))
         yield
+
+
+def _trace(block: nn.Module, args: Any, kwargs: Any, plan: Plan, parts: int) -> list[Any]:
+    """This rank's part of what each row layer gets, and the output, in which a residual may drown a fault."""
+    seen, own = list[Tensor](), plan.mesh.rank % parts
+    with ExitStack() as scope:
+        for row in (each for each in block.modules() if plan.styles.get(each) == ROW):
+            scope.enter_context(
+                row.register_forward_pre_hook(lambda _, got: seen.extend(x.chunk(parts, -1)[own] for x in got))
+            )
+        return [block.forward(*args, **kwargs), seen]
 
 
 def _smallest_blocks(module: nn.Module, plan: Plan) -> list[nn.Module]:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dszero.engine import divided
+from dszero.engine.gradients import once_differentiable
 from dszero.engine.patching import method_replaced
 from dszero.engine.tensor.plan import HEAD, ROW, SHARED, Plan
 
@@ -51,6 +52,9 @@ class _Forward:
         weight, bias = self._layer.weight, self._layer.bias
         if divided.is_held(weight):
             return F.linear(input, weight, bias)
+        return once_differentiable(self._in_pieces(input, weight, bias), "parallel.tensor")
+
+    def _in_pieces(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self._is_row:  # Its backward would lose the sum of a gradient that is not contiguous.
             output = F.linear(self._operator.apply(self._group, input.contiguous()), weight, bias)
             sizes = [output.shape[-1]] * self._group.size()

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import nn
 
 from dszero.errors import some
+from dszero.trainer.shared_batches import step_problems
 
 
 def trainer_problems(trainer: Trainer, backend: str, training: bool) -> Iterator[str]:
@@ -20,9 +20,7 @@ def trainer_problems(trainer: Trainer, backend: str, training: bool) -> Iterator
         yield f"{type(module).__name__}.backward would not run: a pipeline runs the backward passes. Remove it."
     if any(isinstance(each, nn.SyncBatchNorm) for each in module.modules()):
         yield "SyncBatchNorm would wait for ranks that run other stages of the pipeline. Use GroupNorm or LayerNorm."
-    for name in ("training_step", "validation_step", "test_step", "predict_step"):
-        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
-            yield f"{name} takes dataloader_iter, but a pipeline must split the batch. Take the batch instead."
+    yield from step_problems(module)
 
 
 def batch_statistics_problems(module: nn.Module) -> Iterator[str]:
