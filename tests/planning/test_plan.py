@@ -16,7 +16,7 @@ from torchmetrics import MeanMetric
 import dszero
 from dszero.config.estimates import Activations, Choice, Machine, Profile, choices, estimate
 from dszero.config.memory import StateBytes, format_bytes, parse_bytes
-from dszero.engine import runtime
+from dszero.engine import capacity
 from dszero.recipes import GPT
 from tests.benchmarks.planning import predicted_and_measured
 from tests.support.commands import dszero_here
@@ -166,7 +166,7 @@ def test_the_command_needs_only_a_config_and_names_the_devices_that_would_do(tmp
 def chosen(make, free, settings=None, **flags):
     """Rank 1 has the less memory."""
     with pytest.MonkeyPatch.context() as patch, lightning_log() as lines:
-        patch.setattr(runtime, "free_bytes", lambda _: free * (2 - dist.get_rank()))
+        patch.setattr(capacity, "free_bytes", lambda _: free * (2 - dist.get_rank()))
         model = fit_as("auto", make(), settings, **flags)
     return model, model.trainer.strategy.settings, [line for line in lines if "chose" in line]
 

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.model_summary import summarize
 from torch.utils.data import DataLoader
 
 import dszero
-from dszero.engine import runtime
+from dszero.engine import capacity
 from tests.support.training import (
     DDP,
     Net,
@@ -116,7 +116,7 @@ def test_deleting_the_trainer_and_the_model_frees_them(stage):
 
 
 def test_a_model_too_large_for_the_host_stays_sharded_and_says_so(tmp_path):
-    with mock.patch.object(runtime, "free_bytes", lambda _: 1000):
+    with mock.patch.object(capacity, "free_bytes", lambda _: 1000):
         with pytest.warns(match="stay sharded") if dist.get_rank() == 0 else contextlib.nullcontext():
             model = fit(3)
         with pytest.raises(dszero.ShardError, match="gathered"):
@@ -134,7 +134,7 @@ def test_a_model_too_large_for_the_host_stays_sharded_and_says_so(tmp_path):
 @pytest.mark.ranks(2)
 def test_uneven_batches_are_refused_where_the_model_fits_on_no_rank():
     with (
-        mock.patch.object(runtime, "free_bytes", lambda _: 1000),
+        mock.patch.object(capacity, "free_bytes", lambda _: 1000),
         pytest.raises(dszero.ConfigError, match=r"\[3\], \[2\]"),
     ):
         trainer_for(3).predict(Net(), DataLoader(dataset(5), 1))

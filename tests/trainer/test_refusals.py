@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 import dszero
-from dszero.engine import runtime
+from dszero.engine import capacity
 from tests.support.training import DDP, Net, assert_close, fit, hooks, loader, sharded_stages, trainer_for
 from tests.trainer.test_parity import Optimized, Scheduled
 
@@ -127,7 +127,7 @@ def test_what_does_not_fit_in_memory_is_refused_at_start_up(tmp_path):
         ModelCheckpoint(tmp_path),
         L.pytorch.callbacks.LambdaCallback(on_before_optimizer_step=lambda *_: None),
     ]
-    with mock.patch.object(runtime, "free_bytes", lambda _: 100_000):
+    with mock.patch.object(capacity, "free_bytes", lambda _: 100_000):
         gathering, saving = problems(2, callbacks=callbacks)
         fit(2, None, {**SHARDED, "gather_gradients": False}, callbacks=callbacks[:1])
     assert "LambdaCallback.on_before_optimizer_step needs" in gathering and "dszero.tensors" in gathering

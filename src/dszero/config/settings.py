@@ -48,6 +48,15 @@ class Settings:
         return self.stage == 3
 
     @property
+    def shards_weights(self) -> bool:
+        """Whether a rank lacks some weights between steps."""
+        return self.gathers_weights or self.is_pipelined or self.parallel.tensor > 1
+
+    @property
+    def shards_state(self) -> bool:
+        return self.stage > 0 or self.shards_weights
+
+    @property
     def is_offloaded(self) -> bool:
         """Whether any state lies off the device for good."""
         return self.offload.optimizer in ("cpu", "nvme") or self.offload.parameters != "none"

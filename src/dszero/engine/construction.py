@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from dszero.engine import ranks
-from dszero.engine.runtime import environment
 from dszero.engine.sharded_tensor import exchange
 from dszero.engine.split import Split
+from dszero.engine.variables import environment
 from dszero.errors import ConfigError
 
 _SMALLEST_BYTES = 2**16
@@ -169,8 +169,7 @@ class Construction(TorchFunctionMode):
         return True
 
     def _agree(self, number: int) -> None:
-        highest, lowest = ranks.maximum([number, -number])
-        if highest != -lowest:
+        if not ranks.are_equal(number):
             raise ConfigError(
                 "configure_model does different things on different ranks, but they build a sharded model together. "
                 "Run the same code on every rank, and move what one rank does alone to prepare_data or setup."

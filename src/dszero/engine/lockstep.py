@@ -40,8 +40,7 @@ class Lockstep:
         watch.position = start + 2
 
     def _require_on_all_ranks(self, event: int) -> None:
-        highest, lowest = ranks.maximum([event, -event], "lockstep")
-        if highest != -lowest:
+        if not ranks.are_equal(event, "lockstep"):
             events = ranks.from_all(event, ranks.host_group("lockstep"))
             raise self._parted({f"rank {events.index(each)}": each for each in dict.fromkeys(events)})
 

@@ -1,6 +1,6 @@
 """Which ranks share a batch, and which share a state."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -75,24 +75,18 @@ class Mesh:
 
     def across_replicas(self) -> dist.ProcessGroup:
         """The ranks that do this one's work on other batches. Here and below, every rank must make the first call."""
-        width = self.ranks_a_stage
-        firsts = [(stage * width, part) for stage in range(self.stages) for part in range(self.parts)]
-        return self._own_of(range(first + part, first + width, self.parts) for first, part in firsts)
+        return ranks.own_group(self.ranks_a_stage, self.parts)
 
     def within_stage(self) -> dist.ProcessGroup:
-        return self._own_of(
-            range(first, first + self.ranks_a_stage) for first in range(0, self.size, self.ranks_a_stage)
-        )
+        return ranks.own_group(self.ranks_a_stage)
 
     def within_replica(self, on_host: bool = False) -> dist.ProcessGroup:
-        return self._own_of((range(first, first + self.parts) for first in range(0, self.size, self.parts)), on_host)
+        return ranks.own_group(self.parts, 1, on_host)
 
-    def across_stages(self, stages: Iterable[int] | None = None, on_host: bool = False) -> dist.ProcessGroup:
-        """The ranks of this pipeline, or of some of its stages."""
-        chosen, width = list(range(self.stages) if stages is None else stages), self.ranks_a_stage
-        each = [[stage * width + place for stage in chosen] for place in range(width)]
-        return [ranks.group_of(members, on_host) for members in each][self.rank % width]
+    def across_stages(self, on_host: bool = False) -> dist.ProcessGroup:
+        """The ranks of this pipeline."""
+        return ranks.own_group(self.size, self.ranks_a_stage, on_host)
 
-    def _own_of(self, each: Iterable[range], on_host: bool = False) -> dist.ProcessGroup:
-        groups = {members: ranks.group_of(members, on_host) for members in each}
-        return next(group for members, group in groups.items() if self.rank in members)
+    def across_some(self, stages: Sequence[int]) -> dist.ProcessGroup:
+        width = self.ranks_a_stage
+        return [ranks.group_of(stage * width + place for stage in stages) for place in range(width)][self.rank % width]

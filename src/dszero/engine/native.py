@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from dszero.engine.runtime import environment, import_deepspeed
+from dszero.engine.runtime import import_deepspeed
+from dszero.engine.variables import environment
 from dszero.errors import DSZeroError
 
 _log = logging.getLogger("lightning.pytorch.dszero")

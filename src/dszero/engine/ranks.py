@@ -38,6 +38,19 @@ def group_of(members: Iterable[int], on_host: bool = False) -> dist.ProcessGroup
     return _group(dist.group.WORLD, tuple(members), "decisions" if on_host else None)
 
 
+def own_group(span: int, stride: int = 1, on_host: bool = False) -> dist.ProcessGroup:
+    """Of every `stride`-th rank among `span` neighbours, the group with this rank. Every rank must call it first."""
+    return _own_group(dist.group.WORLD, span, stride, on_host)
+
+
+@functools.cache
+def _own_group(_: dist.ProcessGroup, span: int, stride: int, on_host: bool) -> dist.ProcessGroup:
+    starts = range(0, world_size(), span)
+    each = [range(start + place, start + span, stride) for start in starts for place in range(stride)]
+    groups = {members: group_of(members, on_host) for members in each}
+    return next(group for members, group in groups.items() if rank() in members)
+
+
 @functools.cache
 def _group(world: dist.ProcessGroup, members: tuple[int, ...], purpose: str | None) -> dist.ProcessGroup:
     if purpose is None and len(members) == world_size():
@@ -49,6 +62,7 @@ def _group(world: dist.ProcessGroup, members: tuple[int, ...], purpose: str | No
 def forget_groups() -> None:
     """After the job's process group is destroyed. Their sockets and threads last as long as any reference."""
     _group.cache_clear()
+    _own_group.cache_clear()
 
 
 def maximum(values: list[int], purpose: str = "decisions") -> list[int]:
@@ -58,6 +72,10 @@ def maximum(values: list[int], purpose: str = "decisions") -> list[int]:
     tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
     dist.all_reduce(tensor, dist.ReduceOp.MAX, group=host_group(purpose))
     return tensor.tolist()
+
+
+def are_equal(value: int, purpose: str = "decisions") -> bool:
+    return not sum(maximum([value, -value], purpose))
 
 
 def any_rank(flag: bool) -> bool:

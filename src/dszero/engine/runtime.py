@@ -11,12 +11,12 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from dszero.engine import collectives
 from dszero.engine.partition import is_reduced_with_its_leaf
+from dszero.engine.variables import environment
 
 
 def import_deepspeed(device: torch.device) -> Any:
@@ -81,38 +81,9 @@ def forget_job() -> None:
         deepspeed.runtime.zero.parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__ = ([0],)
 
 
-def free_bytes(device: torch.device) -> int:
-    """The memory that is still to be had on a device, or on the host within this process's limits."""
-    if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    if "deepspeed" not in sys.modules:
-        return psutil.virtual_memory().available
-    from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
-
-    return CPU_Accelerator().available_memory()
-
-
-def total_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
-
-
 def _nothing(*_: Any) -> None:
     pass
 
 
 def _is_error(record: logging.LogRecord) -> bool:
     return record.levelno >= logging.ERROR
-
-
-@contextmanager
-def environment(name: str, value: str) -> Iterator[None]:
-    previous = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if previous is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = previous

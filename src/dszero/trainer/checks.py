@@ -16,8 +16,7 @@ from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
-from dszero.engine import runtime
-from dszero.engine.layouts import layout_for
+from dszero.engine import capacity
 from dszero.engine.partition import shape_of
 from dszero.engine.probe import Probes
 from dszero.errors import some
@@ -45,7 +44,7 @@ def callback_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         name = type(callback).__name__
         averages = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
-        if averages and layout_for(settings).partitions_weights:
+        if averages and settings.shards_weights:
             yield f"{name} needs whole weights, and {settings.sharding} shards them. Use dszero.callbacks.ShardedEMA."
         key = "gradient_accumulation_steps"
         if isinstance(callback, GradientAccumulationScheduler) and settings.deepspeed.get(key, AUTO) != AUTO:
@@ -82,12 +81,12 @@ def model_problems(trainer: Trainer) -> Iterator[str]:
 
 
 def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str]:
-    layout, stage = layout_for(settings), settings.sharding
+    stage = settings.sharding
     first_at: dict[int, tuple[str, bool]] = {}
     for name, param in module.named_parameters():
-        if layout.partitions_weights and not shape_of(param).numel():
+        if settings.shards_weights and not shape_of(param).numel():
             yield f"{name} has no elements, which {stage} cannot partition. Make it a buffer."
-        elif layout.partitions_state and param.data_ptr():
+        elif settings.shards_state and param.data_ptr():
             first, trains = first_at.setdefault(param.data_ptr(), (name, param.requires_grad))
             if first != name and (trains or param.requires_grad):
                 yield f"{name} shares memory with {first}, and {stage} would part them. Make them one Parameter."
@@ -103,7 +102,7 @@ def optimizer_problems(trainer: Trainer, settings: Settings, probes: Probes) -> 
         name = type(optimizer).__name__
         for group, probe in zip(optimizer.param_groups, probes.of(optimizer), strict=True):
             own = [param for param in group["params"] if param in params and param.requires_grad]
-            if own and layout_for(settings).partitions_state and not probe.by_element:
+            if own and settings.shards_state and not probe.by_element:
                 yield (
                     f"{settings.sharding} steps flat slices of the weights, and {name} does not work element by "
                     f"element. Use stage=0{' alone' * is_more}, or an optimizer such as AdamW."
@@ -116,8 +115,8 @@ def memory_problems(
     trainer: Trainer, settings: Settings, state: StateBytes, to_come: int, gatherers: list[str]
 ) -> Iterator[str]:
     """`to_come` is what this rank's state will yet grow by. `gatherers` names whatever asks for whole gradients."""
-    device, layout = trainer.strategy.root_device, layout_for(settings)
-    if gatherers and (needed := gathering_bytes(settings, state)) > (free := runtime.free_bytes(device) - to_come):
+    device = trainer.strategy.root_device
+    if gatherers and (needed := gathering_bytes(settings, state)) > (free := capacity.free_bytes(device) - to_come):
         yield (
             f"gather_gradients: {some(gatherers)} needs {format_bytes(needed)} a rank for whole gradients, and "
             f"{format_bytes(max(free, 0))} will be free. Set gather_gradients=False, and use dszero.tensors.norm, "
@@ -127,9 +126,9 @@ def memory_problems(
         copies = settings.checkpoint.async_save
         with_optimizer = not all(getattr(each, "save_weights_only", False) for each in trainer.checkpoint_callbacks)
         weights = state.gradients if settings.checkpoint.exclude_frozen else state.weights
-        needed = weights * (layout.partitions_weights or copies)
-        needed += state.optimizer * (with_optimizer and (layout.partitions_state or copies))
-        free = runtime.free_bytes(_HOST) - (to_come * trainer.num_devices if device == _HOST else 0)
+        needed = weights * (settings.shards_weights or copies)
+        needed += state.optimizer * (with_optimizer and (settings.shards_state or copies))
+        free = capacity.free_bytes(_HOST) - (to_come * trainer.num_devices if device == _HOST else 0)
         if needed > max(free, 0):
             yield (
                 f"checkpoint.format='full' gathers {format_bytes(needed)} on rank 0's host, where "
@@ -139,4 +138,4 @@ def memory_problems(
 
 def gathering_bytes(settings: Settings, state: StateBytes) -> int:
     """A hook that sees whole gradients sees whole weights too."""
-    return state.gradients + state.weights * layout_for(settings).partitions_weights
+    return state.gradients + state.weights * settings.shards_weights

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from dszero.config.memory import format_bytes
 from dszero.config.settings import Settings
-from dszero.engine import runtime
+from dszero.engine import capacity
 from dszero.engine.compile import leaves, toolchain
 from dszero.engine.compile.engine import CompiledEngine
 from dszero.engine.compile.partitioned import PartitionedCompiledEngine, tensors_in
@@ -88,7 +88,7 @@ class CompiledRun(Run):
         """The bytes that a rank may use, and those that its weights and gradients take of them."""
         _, held = self._state_bytes()
         floor, given = held.weights + held.gradients, self.settings.offload.budget
-        total = runtime.total_bytes(self.device) // (self.trainer.num_devices if self.device.type == "cpu" else 1)
+        total = capacity.total_bytes(self.device) // (self.trainer.num_devices if self.device.type == "cpu" else 1)
         budget = int(_DEFAULT_BUDGET * total) if given is None else given
         setting, fix = f"offload.budget={format_bytes(budget)}", "shard over more ranks or at a higher stage."
         if budget > total:

@@ -1,4 +1,4 @@
-"""Lets a Hugging Face model generate at stage 3, where each of its forwards needs every rank."""
+"""Lets a Hugging Face model generate where each of its forwards needs every rank."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,26 +7,18 @@ from typing import Any
 
 from torch import nn
 
-from dszero.engine.patching import method_replaced
+from dszero.engine.patching import method_wrapped
 
 
 @contextmanager
 def generating_together(module: nn.Module, needs_all_ranks: Callable[[nn.Module], bool]) -> Iterator[None]:
     """A rank that has finished keeps running forwards, until all have."""
+
+    def together(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return generate(*args, **{"synced_gpus": needs_all_ranks(model), **kwargs})
+
     with ExitStack() as scope:
         for model in module.modules():
             if any(kind.__name__ == "GenerationMixin" for kind in type(model).__mro__):
-                scope.enter_context(method_replaced(model, "generate", _Generate(model, needs_all_ranks)))
+                scope.enter_context(method_wrapped(model, "generate", functools.partial(together, model)))
         yield
-
-
-class _Generate:
-    def __init__(self, model: Any, needs_all_ranks: Callable[[nn.Module], bool]) -> None:
-        self._model, self._generate, self._needs_all_ranks = model, model.generate, needs_all_ranks
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._generate(*args, **{"synced_gpus": self._needs_all_ranks(self._model), **kwargs})
-
-    def __reduce__(self) -> Any:
-        """A copy of the model has whole weights."""
-        return functools.partial, (type(self._model).generate, self._model)

@@ -44,8 +44,7 @@ class RequireEqualLoaders(Callback):
         self._require_alike(trainer.fit_loop.epoch_loop.batch_idx + 1, has_ended=True)
 
     def _require_alike(self, count: int, has_ended: bool = False) -> None:
-        own = 2 * count + has_ended
-        if self._is_a_stream and ranks.maximum([own, -own], "loop") != [own, -own]:
+        if self._is_a_stream and not ranks.are_equal(2 * count + has_ended, "loop"):
             counts = ranks.from_all(count, ranks.host_group("loop"))
             _refuse(["more" if each == _MORE else f"{each} batches" for each in counts])
 

@@ -20,11 +20,10 @@ from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.resolve import BATCH_KEYS, Facts, batch_entries, conflicts, resolve
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
-from dszero.engine import divided, keepers, partition, ranks, runtime, staged
+from dszero.engine import capacity, divided, keepers, partition, ranks, staged
 from dszero.engine.compile import leaves
 from dszero.engine.compile.units import compiled_by_user
 from dszero.engine.engine import Engine
-from dszero.engine.layouts import layout_for
 from dszero.engine.mesh import Mesh
 from dszero.engine.offload.engine import OffloadedEngine
 from dszero.engine.probe import Probes
@@ -54,7 +53,7 @@ class Run:
         self.stage_times: list[dict[str, float]] = []
         self.is_whole = False
         """Whether partitioned weights are held whole for the evaluation that is running."""
-        self._partitions_weights = layout_for(settings).partitions_weights
+        self._partitions_weights = settings.gathers_weights or settings.is_pipelined
         self._probes = Probes(_HOST if settings.offload.optimizer in ("cpu", "nvme") else self.device)
         self._offloading = Offloading(settings, self.device)
         self._batch_size: int | None = None
@@ -152,7 +151,7 @@ class Run:
     def _fits(self, device: torch.device) -> bool:
         """Whether every rank has room for whole weights, and as much again to work in."""
         sharers = self.trainer.num_devices if device == _HOST else 1
-        return not ranks.any_rank(2 * weight_bytes(self.module.parameters()) * sharers > runtime.free_bytes(device))
+        return not ranks.any_rank(2 * weight_bytes(self.module.parameters()) * sharers > capacity.free_bytes(device))
 
     def _early_batch_size(self) -> int | None:
         source = self.trainer.fit_loop._data_source

@@ -6,19 +6,14 @@ from typing_extensions import override
 
 from dszero.engine import runtime
 from dszero.engine.sequence.attention import Attention
-from dszero.engine.sequence.decoder import SplitDecoder, decoder_problems, decoders_in
+from dszero.engine.sequence.decoder import SplitDecoder, decoders_in, sequence_problems
 from dszero.trainer.shared_run import SharedRun
 
 
 class SequenceRun(SharedRun):
     @override
     def _model_problems(self) -> Iterator[str]:
-        decoders, size = decoders_in(self.module), self.mesh.sequence
-        if not decoders:
-            name = type(self.module).__name__
-            yield f"parallel.sequence={size} needs a Hugging Face decoder, and {name} has none. Remove the setting."
-        for model in decoders:
-            yield from decoder_problems(model, size)
+        yield from sequence_problems(self.module, self.mesh.sequence)
         yield from super()._model_problems()
 
     @override

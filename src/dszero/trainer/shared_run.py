@@ -8,7 +8,7 @@ from lightning.fabric.utilities.seed import _collect_rng_states, _set_rng_states
 from torch import nn
 from typing_extensions import override
 
-from dszero.engine.pipeline import parcels
+from dszero.engine import parcels
 from dszero.trainer.run import Run
 from dszero.trainer.shared_batches import step_problems
 

@@ -16,7 +16,6 @@ from torch.utils._pytree import tree_map_only
 from dszero.config.settings import Settings
 from dszero.engine import ranks
 from dszero.engine.gradients import are_finite, clip, gradients_of, make_gradients_whole, parameters_of
-from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale, LossScale, TorchLossScale
 from dszero.engine.view import ShardView
 
@@ -36,7 +35,7 @@ class Stepper:
         self._clipping: Tensor | None = None
         self.loss_scale = _loss_scale(self.plugin, settings, trainer)
 
-        gathers = settings.gather_gradients if layout_for(settings).partitions_state else False
+        gathers = settings.gather_gradients if settings.shards_state else False
         view.keeps_gradients_whole = gathers is True
         self._before_step = _overriders(trainer, _BEFORE_STEP) if gathers else []
         self._after_backward = _overriders(trainer, _AFTER_BACKWARD) if gathers else []

@@ -24,7 +24,6 @@ from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS
 from dszero.config.settings import Settings, parse_settings
-from dszero.engine.layouts import layout_for
 from dszero.engine.loss_scale import DeepSpeedLossScale
 from dszero.engine.stepping import route_step
 from dszero.engine.view import ShardView
@@ -168,14 +167,14 @@ class DSZeroStrategy(LaunchedStrategy):
     @contextmanager
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        on_host = layout_for(self.settings).partitions_weights  # The whole model may not fit on the device.
+        on_host = self.settings.shards_weights  # The whole model may not fit on the device.
         with super().tensor_init_context(empty_init), torch.device("cpu") if on_host else self.root_device:
             yield
 
     @override
     def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
         assert self.lightning_module is not None
-        if not layout_for(self.settings).partitions_weights or self.world_size == 1:
+        if not self.settings.shards_weights or self.world_size == 1:
             return nullcontext()
         return building_sharded(self.lightning_module, self._settle, self._mesh, self.root_device)
 

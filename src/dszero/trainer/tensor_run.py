@@ -24,7 +24,6 @@ from dszero.trainer.shared_run import SharedRun
 class TensorRun(SharedRun):
     def __init__(self, trainer: Trainer, settings: Settings, view: ShardView, mesh: Mesh) -> None:
         super().__init__(trainer, settings, view, mesh)
-        self._partitions_weights = settings.gathers_weights
         self._plan, self._is_audited = Plan.of(self.module, mesh), False
 
     @override

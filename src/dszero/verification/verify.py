@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from typing_extensions import override
 
 from dszero.config.keys import AMOUNT, integer, require
+from dszero.engine.variables import read_variables, restore_variables
 from dszero.errors import ConfigError
 from dszero.trainer.strategy import DSZeroStrategy
 from dszero.verification.report import Verification
@@ -74,15 +74,13 @@ def verify(
 
 @contextmanager
 def _keeping_the_seed() -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")}
+    before = read_variables("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
     draws = _collect_rng_states()
     try:
         yield
     finally:
         _set_rng_states(draws)
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+        restore_variables(before)
 
 
 class _Reference(DDPStrategy):

@@ -241,8 +241,7 @@ def _is_partitioned(value: Any) -> bool:
 
 
 def _is_equal_on_all_ranks(value: Any) -> bool:
-    mark = zlib.crc32(repr(value).encode())
-    return not sum(ranks.maximum([mark, -mark]))
+    return ranks.are_equal(zlib.crc32(repr(value).encode()))
 
 
 def _mark(lookups: Sequence[Any], in_forward: bool) -> None:

@@ -39,7 +39,6 @@ class Layout(ABC):
     """
 
     partitions_state: ClassVar[bool] = True
-    partitions_weights: ClassVar[bool] = False
     reuses_gradient_memory: ClassVar[bool] = False
     can_defer: bool = False
     """Whether gradients can stay local and unreduced until a later backward."""

@@ -59,7 +59,7 @@ class Ordering:
         waiting, self._waiting, self._waiting_size = self._waiting, [], 0
         if self._are_alike:
             digest = hash((is_last, *map(self._numbers.__getitem__, waiting))) // 2
-            self._are_alike = sum(ranks.maximum([digest, -digest])) == 0
+            self._are_alike = ranks.are_equal(digest)
         for param in waiting if self._are_alike else ():
             self._hand_over(param)
 

@@ -24,7 +24,6 @@ _ADDED_TO_MODULES = {
 
 
 class Partitioned(Layout):
-    partitions_weights = True
     reuses_gradient_memory = True
 
     @classmethod

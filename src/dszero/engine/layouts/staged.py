@@ -23,7 +23,6 @@ class Staged(Layout):
     gradients and get the new weight back, which is as much traffic as an all-reduce.
     """
 
-    partitions_weights = True
     can_defer = True
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter], inner: Layout, mesh: Mesh) -> None:
@@ -34,7 +33,7 @@ class Staged(Layout):
         for index, param in enumerate(params):
             self.shards[param] = self._shard(param, splits[index] or slices(param).split)
         tied = {param: home_of(param).stages for param in params if len(home_of(param).stages) > 1}
-        groups = {param: mesh.across_stages(stages) for param, stages in tied.items()}
+        groups = {param: mesh.across_some(stages) for param, stages in tied.items()}
         self._ties: dict[Tensor, dist.ProcessGroup] = {p: group for p, group in groups.items() if home_of(p).is_here}
 
     def _shard(self, param: Tensor, split: Split) -> Shard:

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from dszero.engine import staged
+from dszero.engine import draws, staged
 from dszero.engine.partition import shape_of
 from dszero.engine.patching import method_replaced
-from dszero.engine.pipeline import draws
 from dszero.engine.pipeline.audit import Audit
 from dszero.engine.pipeline.calls import Call, Order
 from dszero.engine.pipeline.placeholder import Outline, Placeholder, placeholder_for, require_values

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dszero.engine.blocks import decoder_blocks, outermost
-from dszero.engine.patching import method_replaced
+from dszero.engine.patching import method_replaced, method_wrapped
 from dszero.engine.sequence import exchange
 from dszero.engine.sequence.attention import WHOLE_LENGTH, Attention
 from dszero.errors import ConfigError, StepError
@@ -34,7 +34,15 @@ def decoders_in(module: nn.Module) -> list[Any]:
     return outermost(module, lambda each: decoder_blocks(each) is not None)
 
 
-def decoder_problems(model: Any, size: int) -> Iterator[str]:
+def sequence_problems(module: nn.Module, size: int) -> Iterator[str]:
+    if not (decoders := decoders_in(module)):
+        name = type(module).__name__
+        yield f"parallel.sequence={size} needs a Hugging Face decoder, and {name} has none. Remove the setting."
+    for model in decoders:
+        yield from _decoder_problems(model, size)
+
+
+def _decoder_problems(model: Any, size: int) -> Iterator[str]:
     setting, name, config = f"parallel.sequence={size}", type(model).__name__, model.config.get_text_config()
     mixes_tokens = any(isinstance(each, nn.Conv1d) for each in model.modules())
     if getattr(config, "attn_temperature_tuning", False):
@@ -69,7 +77,7 @@ class SplitDecoder:
         with ExitStack() as scope:
             for name, wrapper in (("forward", self._forward), ("generate", self._generate)):
                 if hasattr(model, name):
-                    scope.enter_context(method_replaced(model, name, _Wrapped(model, name, wrapper)))
+                    scope.enter_context(method_wrapped(model, name, wrapper))
             for block in self._blocks:
                 scope.enter_context(block.register_forward_pre_hook(self._cut_block_input, with_kwargs=True))
             scope.enter_context(self._blocks[-1].register_forward_hook(self._join_blocks, with_kwargs=True))
@@ -87,11 +95,11 @@ class SplitDecoder:
         idle._length, idle._has_labels = None, False
         return idle
 
-    def _generate(self, generate: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with mock.patch.object(self, "_is_on", lambda: False):
             return generate(*args, **kwargs)
 
-    def _forward(self, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         given = {**self._signature.bind_partial(None, *args).arguments, **kwargs}
         if any(isinstance(given.get(key), _NoCache) for key in _CACHES):
             raise StepError("parallel.sequence fills a cache only if asked to. Pass use_cache=True in the first call.")
@@ -183,17 +191,3 @@ class SplitDecoder:
 
 class _NoCache:
     """In the place of the cache that the model would fill by default. With None, a next call would lack its prefix."""
-
-
-class _Wrapped:
-    """A class, so that a deep copy of the model runs its own weights, unsplit."""
-
-    def __init__(self, model: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
-        self._model, self._name, self._wrapper, self._method = model, name, wrapper, getattr(model, name)
-        self.__signature__ = inspect.signature(self._method)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._wrapper(self._method, args, kwargs)
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (getattr(type(self._model), self._name), self._model)

@@ -4,17 +4,17 @@ AutoTP would put layers and parameters of its own in their place, which the user
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from dszero.engine import divided
 from dszero.engine.gradients import once_differentiable
-from dszero.engine.patching import method_replaced
+from dszero.engine.patching import method_wrapped
 from dszero.engine.tensor.plan import HEAD, ROW, SHARED, Plan
 
 
@@ -24,7 +24,7 @@ def running_divided(plan: Plan) -> Iterator[None]:
     with ExitStack() as scope:
         for layer, style in plan.styles.items():
             if style != SHARED:
-                scope.enter_context(method_replaced(layer, "forward", _Forward(layer, style, group)))
+                scope.enter_context(method_wrapped(layer, "forward", _Forward(layer, style, group)))
             for param in layer.parameters() if style == SHARED else ():
                 was_trained, param.requires_grad = param.requires_grad, True  # It may be unfrozen later.
                 scope.enter_context(param.register_hook(functools.partial(_summed, group)))
@@ -39,8 +39,6 @@ def _summed(group: dist.ProcessGroup, gradient: Tensor) -> Tensor:
 
 
 class _Forward:
-    """A class, so that a deep copy of the gathered model runs its own weights."""
-
     def __init__(self, layer: Any, style: str, group: dist.ProcessGroup) -> None:
         from deepspeed.module_inject.layers import ColumnParallel, GatherFromTensorParallelRegion, RowParallel
 
@@ -48,10 +46,10 @@ class _Forward:
         self._operator = RowParallel if self._is_row else ColumnParallel
         self._join = GatherFromTensorParallelRegion if style == HEAD else None
 
-    def __call__(self, input: Tensor) -> Tensor:
+    def __call__(self, plain: Callable[[Tensor], Tensor], /, input: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
         if divided.is_held(weight):
-            return F.linear(input, weight, bias)
+            return plain(input)
         return once_differentiable(self._in_pieces(input, weight, bias), "parallel.tensor")
 
     def _in_pieces(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -62,6 +60,3 @@ class _Forward:
         # The operator returns a view, which the user's next line could not change in place.
         output = self._operator.apply(self._group, F.linear(input, weight), False)
         return output.clone() if bias is None else output + bias.to(output.dtype)
-
-    def __reduce__(self) -> Any:
-        return functools.partial, (nn.Linear.forward, self._layer)

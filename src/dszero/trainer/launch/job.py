@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dszero.engine import ranks, runtime
+from dszero.engine.variables import read_variables, restore_variables
 from dszero.errors import RankError
 from dszero.trainer.launch.children import Children
 from dszero.trainer.launch.failures import end_process
@@ -37,7 +38,7 @@ class Job:
 
     def __init__(self) -> None:
         self.children: Children | None = None
-        self._variables = {name: os.environ.get(name) for name in _VARIABLES}
+        self._variables = read_variables(*_VARIABLES)
         self._threads, self._process = torch.get_num_threads(), os.getpid()
         Job.current = self
         atexit.register(self._at_exit)
@@ -60,9 +61,7 @@ class Job:
             leave_the_ranks()
         failure, Job.current = self._end_children(error is not None), None
         leave_the_ranks()
-        for name, value in self._variables.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+        restore_variables(self._variables)
         torch.set_num_threads(self._threads)
         error = RankError(failure) if failure else error
         if error and self._is_of_a_sweep:  # The sweep keeps the error until its end, and the frames keep the model.

@@ -20,10 +20,9 @@ from typing_extensions import override
 from dszero.config.cuts import bubble, even_bounds, micro_batch_count
 from dszero.config.resolve import Facts
 from dszero.config.settings import Settings
-from dszero.engine import ranks
+from dszero.engine import parcels, ranks
 from dszero.engine.engine import Engine
 from dszero.engine.mesh import Mesh
-from dszero.engine.pipeline import parcels
 from dszero.engine.pipeline.engine import StagedEngine
 from dszero.engine.pipeline.plan import Plan
 from dszero.engine.pipeline.stage import Stage

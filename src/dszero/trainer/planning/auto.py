@@ -18,9 +18,9 @@ from dszero.config.estimates import Choice, Machine
 from dszero.config.memory import format_bytes
 from dszero.config.memory_plan import MemoryPlan
 from dszero.config.settings import Settings
-from dszero.engine import keepers, ranks, runtime
+from dszero.engine import capacity, keepers, ranks
+from dszero.engine.draws import own_generators
 from dszero.engine.offload.swap import folder_problem
-from dszero.engine.pipeline.draws import own_generators
 from dszero.engine.sharded_tensor import local
 from dszero.errors import ConfigError
 from dszero.trainer import checks
@@ -80,7 +80,7 @@ def _machine(trainer: Trainer, settings: Settings) -> Machine:
     def room(where: torch.device) -> int:
         """What the weights take now is free for the plan, which counts them."""
         taken = sum(weight.nbytes for weight in weights if weight.device == where)
-        return runtime.free_bytes(where) // (sharers if where == _HOST else 1) + taken
+        return capacity.free_bytes(where) // (sharers if where == _HOST else 1) + taken
 
     own = room(device), room(_HOST), free_disk_bytes(settings.offload.nvme_path) // sharers
     on_device, on_host, on_disk = map(min, zip(*ranks.from_all(own), strict=True))

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from dszero.engine.blocks import decoder_blocks
 from dszero.engine.mesh import Mesh
-from dszero.engine.sequence.decoder import decoder_problems, decoders_in
+from dszero.engine.sequence.decoder import decoders_in, sequence_problems
 from dszero.engine.tensor.plan import HEAD, SHARED, Plan
-from dszero.errors import ConfigError, raise_problems
+from dszero.errors import raise_problems
 
 _ALL_REDUCE = 2
 _ALL_TO_ALLS_A_BLOCK = 8
@@ -31,10 +31,8 @@ def keep_pieces(copy: nn.Module, size: int, make: Callable[[torch.Size, torch.dt
 
 
 def sequence_exchanges(copy: nn.Module, size: int) -> int:
-    if not (decoders := decoders_in(copy)):
-        raise ConfigError(f"parallel.sequence={size} needs a Hugging Face decoder. Remove the setting.")
-    raise_problems(problem for model in decoders for problem in decoder_problems(model, size))
-    return _ALL_TO_ALLS_A_BLOCK * sum(len(decoder_blocks(model) or ()) for model in decoders)
+    raise_problems(sequence_problems(copy, size))
+    return _ALL_TO_ALLS_A_BLOCK * sum(len(decoder_blocks(model) or ()) for model in decoders_in(copy))
 
 
 def part_of(batch: Any, size: int) -> Any:

@@ -16,8 +16,8 @@ from dszero.config.memory import parse_bytes
 from dszero.config.memory_plan import MemoryPlan
 from dszero.config.resolve import PRECISIONS
 from dszero.config.settings import parse_settings
+from dszero.engine.draws import own_generators
 from dszero.engine.mesh import Mesh
-from dszero.engine.pipeline.draws import own_generators
 from dszero.errors import raise_problems
 from dszero.trainer.planning.profiling import idle_trainer, profile_of
 from dszero.trainer.planning.weightless import outline, without_weights

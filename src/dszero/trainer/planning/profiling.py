@@ -23,8 +23,8 @@ from dszero.config.estimates import Activations, Profile
 from dszero.config.memory import StateBytes
 from dszero.config.resolve import PERSISTENCE_THRESHOLD
 from dszero.engine.blocks import repeated_blocks
+from dszero.engine.draws import own_generators
 from dszero.engine.gradients import parameters_of
-from dszero.engine.pipeline.draws import own_generators
 from dszero.engine.pipeline.layers import layers_of, parameters_in
 from dszero.engine.probe import Probes
 from dszero.errors import ConfigError, DSZeroError

@@ -1,4 +1,4 @@
-"""Random draws that are the same on every stage of a pipeline."""
+"""Random draws that are the same on several ranks, or that leave the user's generators alone."""
 
 import random
 from collections.abc import Iterator

@@ -1,0 +1,26 @@
+"""Environment variables that are set for a while. All others stay as the user's code leaves them."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+
+def read_variables(*names: str) -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in names}
+
+
+def restore_variables(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@contextmanager
+def environment(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = read_variables(name), value
+    try:
+        yield
+    finally:
+        restore_variables(before)
