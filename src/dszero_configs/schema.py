@@ -34,11 +34,13 @@ class PipelineConfig:
 
 @dataclass(kw_only=True)
 class ParallelConfig:
-    """Further ways for several ranks to work on one batch."""
+    """Further ways to divide a model or a batch among neighbouring ranks."""
 
     tensor: int = 1
     """Into how many pieces the large linear layers are cut, each on a rank of its own."""
 
+    expert: int = 1
+    """Among how many ranks the experts of each mixture-of-experts layer are divided."""
     sequence: int = 1
     """Into how many parts a Hugging Face decoder's sequences are split, each on a rank of its own."""
 

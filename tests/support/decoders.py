@@ -7,11 +7,20 @@ from torch.nn.utils.rnn import pad_sequence
 WORDS = 97
 _NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
 _LLAMA = {"intermediate_size": 40, "num_key_value_heads": 2}
+_SPARSE = {**_LLAMA, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
 _FAMILIES = {
     "gpt2": {"n_positions": 32, **_NO_DROPOUT},
     "llama": _LLAMA,
     "qwen3": {**_LLAMA, "head_dim": 8},
     "mixtral": {**_LLAMA, "num_local_experts": 3},
+    "qwen2_moe": {**_SPARSE, "num_experts": 4, "shared_expert_intermediate_size": 8},
+    "gpt_oss": {**_SPARSE, "num_local_experts": 4, "head_dim": 8},
+    "deepseek_v3": {
+        **_SPARSE,
+        **dict.fromkeys(("kv_lora_rank", "q_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8),
+        **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
+        **dict.fromkeys(("n_routed_experts", "num_key_value_heads"), 4),
+    },
     "opt": {"ffn_dim": 40, "word_embed_proj_dim": 16, "dropout": 0.0, "max_position_embeddings": 32},
     "bloom": {},
 }

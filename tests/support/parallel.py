@@ -24,8 +24,8 @@ def batches(count=10):
     return found
 
 
-def loader(**sampler):
-    data = batches()
+def loader(count=10, **sampler):
+    data = batches(count)
     return DataLoader(
         data, None, sampler=DistributedSampler(data, shuffle=False, **sampler), collate_fn=lambda each: each
     )
@@ -33,14 +33,15 @@ def loader(**sampler):
 
 def train(axis, stage, model, size=2, settings=None, window=2, ckpt_path=None, **flags):
     """The oracle accumulates the replicas' batches."""
-    replicas, flags = dist.get_world_size() // size, {"max_epochs": 1, "gradient_clip_val": 0.5, **flags}
+    sharers, flags = 1 if axis == "expert" else size, {"max_epochs": 1, "gradient_clip_val": 0.5, **flags}
+    replicas = dist.get_world_size() // sharers
+    count = max(8, 4 * replicas)
     if stage == ALONE:
-        data, window = loader(num_replicas=1, rank=0), window * replicas
+        data, window = loader(count, num_replicas=1, rank=0), window * replicas
     else:
-        data = loader(num_replicas=replicas, rank=dist.get_rank() // size)
+        data = loader(count, num_replicas=replicas, rank=dist.get_rank() // sharers)
     settings = {"parallel": {axis: size}, "deepspeed": GATHERING if stage == 3 else {}, **(settings or {})}
-    flags |= {"accumulate_grad_batches": window, "limit_train_batches": 8 // (1 if stage == ALONE else replicas)}
-    return fit(stage, model, settings, data=data, ckpt_path=ckpt_path, **flags)
+    return fit(stage, model, settings, data=data, ckpt_path=ckpt_path, accumulate_grad_batches=window, **flags)
 
 
 def assert_trains_right(axis, stage, make, size=2, settings=None, tolerance=1e-5, callbacks=list, **flags):
@@ -58,6 +59,11 @@ def llama(**changes):
     return Decoder(tiny("llama", **changes))
 
 
+def mixtral(kind=Decoder, **changes):
+    sizes = {"num_local_experts": 4, "num_hidden_layers": 2, "output_router_logits": True, "router_aux_loss_coef": 0.1}
+    return kind(tiny("mixtral", **sizes | changes))
+
+
 class Fused(Decoder):
     """It needs no native build to be offloaded."""
 
@@ -65,16 +71,17 @@ class Fused(Decoder):
         return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-2, fused=True)
 
 
-def assert_as_near_as_unsplit(axis, stage, precision):
+def assert_as_near_as_unsplit(axis, stage, precision, make=llama):
     """To fp32, in half precision."""
-    exact, data = train(axis, ALONE, llama()), loader(num_replicas=1, rank=0)
+    exact = train(axis, ALONE, make())
     scale = {"deepspeed": {"fp16": {"initial_scale_power": 6}}} if precision == "16-true" else {}
-    flags = {"max_epochs": 1, "gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "limit_train_batches": 8}
-    unsplit = fit(stage, llama(), scale, data=data, precision=precision, **flags)
+    flags = {"max_epochs": 1, "gradient_clip_val": 0.5, "accumulate_grad_batches": 2, "precision": precision}
+    data = loader(8) if axis == "expert" else loader(8, num_replicas=1, rank=0)
+    unsplit = fit(stage, make(), scale, data=data, **flags)
     errors = [
         torch.cat(
             [(own.float() - other).flatten() for own, other in zip(each.parameters(), exact.parameters(), strict=True)]
         ).norm()
-        for each in (train(axis, stage, llama(), settings=scale, precision=precision), unsplit)
+        for each in (train(axis, stage, make(), settings=scale, precision=precision), unsplit)
     ]
     assert errors[0] < 1.5 * errors[1]

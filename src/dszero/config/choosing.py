@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from dszero.config.combinations import combination_problems
+from dszero.config.combinations import combination_problems, parallel_problems
 from dszero.config.estimates import Choice
 from dszero.config.settings import Settings
 from dszero.config.validate import document_problems
@@ -24,6 +24,7 @@ def keeping_to(settings: Settings, choice: Choice) -> Choice | None:
     problems = [
         *document_problems(chosen.deepspeed, chosen.stage),
         *combination_problems(chosen.stage, chosen.deepspeed, chosen.pipeline, chosen.compile, chosen.offload),
+        *parallel_problems(chosen.parallel, chosen.stage, chosen.deepspeed, chosen.pipeline, chosen.compile),
     ]
     return None if problems else choice
 

@@ -35,12 +35,17 @@ def combination_problems(
         )
 
 
-def parallel_problems(parallel: ParallelConfig, pipeline: PipelineConfig, compile: CompileConfig) -> Iterator[str]:
+def parallel_problems(
+    parallel: ParallelConfig, stage: Any, document: Document, pipeline: PipelineConfig, compile: CompileConfig
+) -> Iterator[str]:
     ours = [f"parallel.{name}={size}" for name, size in vars(parallel).items() if size > 1]
     others = [f"pipeline.stages={pipeline.stages}"] * (pipeline.stages > 1)
     others += [f"compile.method={compile.method!r}"] * (compile.method != "none")
     for other in (*ours[1:], *others) if ours else ():
         yield f"{ours[0]} does not work with {other}. Remove one of the two."
+    for path in ("zero_optimization.contiguous_gradients", "zero_optimization.reduce_scatter"):
+        if parallel.expert > 1 and stage in (1, 2) and document.get(path) is False:
+            yield f"{document.where(path)}: stage {stage} needs it to tell experts from other weights. Remove it."
 
 
 def _idle(section: Any, prefix: str, keys: tuple[str, ...], cause: str, fix: str) -> Iterator[str]:

@@ -52,9 +52,18 @@ class Profile:
     exchanges: int = 0
     """How many times that makes a batch send as much as a block returns."""
 
+    experts: StateBytes = field(default_factory=lambda: StateBytes(0, 0, 0))
+    """The part of `state` that is a rank's own experts, which fewer ranks shard."""
+    routed: int = 0
+    """The bytes that a batch takes to its experts and back, in the forward and the backward."""
+    can_be_gathered: bool = True
+    elsewhere: int = 0
+    """The elements of other ranks' pieces."""
+
     @property
-    def ranks_a_replica(self) -> int:
-        return self.parallel.tensor * self.parallel.sequence
+    def neighbours(self) -> int:
+        """How many ranks work together. The devices must be a multiple of it."""
+        return self.parallel.tensor * self.parallel.expert * self.parallel.sequence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,6 +128,10 @@ class Estimate:
 
 def choices(profile: Profile, devices: int) -> Iterator[Choice]:
     """From the fastest to the leanest."""
+    return (choice for choice in _all_choices(profile, devices) if choice.stage < 3 or profile.can_be_gathered)
+
+
+def _all_choices(profile: Profile, devices: int) -> Iterator[Choice]:
     lean = profile.has_blocks
     for checkpointing in dict.fromkeys([False, lean]):
         yield from (Choice(stage, checkpointing) for stage in (range(4) if profile.is_by_element else [0]))
@@ -135,12 +148,13 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
     activations = profile.activations.get(choice.activation_checkpointing, Activations(0, 0))
     if choice.stages > 1:
         state, activations = _of_the_largest_stage(profile, activations, choice.stages)
-    held = state.on_a_rank(choice.stage, replicas)
+    groups = [(state - profile.experts, replicas), (profile.experts, max(replicas // profile.parallel.expert, 1))]
+    held, sharded = (_on_a_rank(groups, stage) for stage in (choice.stage, 2))
     places = held.by_place(choice.optimizer, choice.parameters)
     here, buffers = places["device"], _buffers(profile, choice, state, machine)
     # Until `zero_grad`, a step's reduced gradients lie beside the next forward's activations.
     is_offloaded = choice.optimizer in ("cpu", "nvme")
-    reduced = 0 if is_offloaded else state.gradients // (replicas if choice.stage else 1)
+    reduced = 0 if is_offloaded else (sharded if choice.stage else state).gradients
     peaks = [activations.alone - activations.of_backward + reduced, activations.alone + reduced * (choice.stage == 3)]
     if choice.stage == 2:
         peaks.append(min(activations.with_gradients, activations.alone + reduced))
@@ -159,8 +173,9 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         disk += held.gradients
     if is_offloaded and choice.stage < 3:  # Its gradients are fp32, and it stages the new weights.
         host += held.gradients * 4 // _element_size(profile)
-    parts = profile.ranks_a_replica
-    crossings = (choice.stages > 1) * 2 + profile.exchanges * profile.accumulation * (parts - 1) / parts
+    within_layers = (profile.exchanges * activations.crossing + profile.routed) * profile.accumulation
+    communicated = within_layers * (profile.neighbours - 1) // profile.neighbours
+    communicated += 2 * activations.crossing * (choice.stages > 1)
     room = machine.device * (USABLE if profile.activations else _FOR_UNKNOWN_ACTIVATIONS)
     fits = device + host * machine.is_host_the_device <= room and disk <= machine.disk
     return Estimate(
@@ -171,9 +186,13 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         device=device,
         host=host,
         disk=disk,
-        communicated=_traffic(profile, choice, state, replicas) + int(crossings * activations.crossing),
+        communicated=communicated + sum(_traffic(profile, choice, *group) for group in groups),
         fits=fits and (machine.host is None or host <= USABLE * machine.host),
     )
+
+
+def _on_a_rank(groups: list[tuple[StateBytes, int]], stage: int) -> StateBytes:
+    return sum((state.on_a_rank(stage, ranks) for state, ranks in groups), StateBytes(0, 0, 0))
 
 
 def _element_size(profile: Profile) -> int:
@@ -192,7 +211,7 @@ def _of_the_largest_stage(profile: Profile, whole: Activations, stages: int) -> 
 
 def _buffers(profile: Profile, choice: Choice, state: StateBytes, machine: Machine) -> int:
     """The module's own, the buckets of a reduction, and at stage 3 the weights that are whole for the moment."""
-    bucket = bucket_size(profile.parameters)
+    bucket = bucket_size(profile.parameters + profile.elsewhere)
     elements = (bucket + max(bucket, profile.largest)) * bool(state.gradients)
     if choice.stage == 3:
         copies = 1 if machine.is_host_the_device else 2  # On a device, weights are gathered flat and then copied.

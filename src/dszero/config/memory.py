@@ -1,8 +1,9 @@
 """How many bytes of model state a run holds."""
 
 import math
+import operator
 import re
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 _UNITS = {
@@ -22,6 +23,12 @@ class StateBytes:
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer
+
+    def __add__(self, other: "StateBytes") -> "StateBytes":
+        return StateBytes(*map(operator.add, astuple(self), astuple(other)))
+
+    def __sub__(self, other: "StateBytes") -> "StateBytes":
+        return StateBytes(*map(operator.sub, astuple(self), astuple(other)))
 
     def by_place(self, optimizer: str, parameters: str) -> dict[str, "StateBytes"]:
         """On the "device", the "host" and the "disk", under these offload settings."""

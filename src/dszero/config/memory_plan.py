@@ -41,9 +41,7 @@ class MemoryPlan:
         enough = next((count for count in counts if self._on(count).best), None)
         if enough is not None:
             fewest = next(
-                n
-                for n in range(enough // 2 + 1, enough + 1)
-                if n % self.profile.ranks_a_replica == 0 and self._on(n).best
+                n for n in range(enough // 2 + 1, enough + 1) if n % self.profile.neighbours == 0 and self._on(n).best
             )
             fix = f"{fewest} such devices would do."
         else:
@@ -99,7 +97,7 @@ class MemoryPlan:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
         machine, best = self.machine, self.best
-        of = " of a tensor-parallel piece" * (self.profile.parallel.tensor > 1)
+        of = " of a rank's piece" * bool(self.profile.elsewhere)
         head = (
             f"{self.profile.parameters:,} parameters{of} on {machine.devices} device{'s' * (machine.devices > 1)} of "
             f"{format_bytes(machine.device)}. Sizes are a rank's, and offload is of the optimizer/the weights."

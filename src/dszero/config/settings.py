@@ -50,7 +50,7 @@ class Settings:
     @property
     def shards_weights(self) -> bool:
         """Whether a rank lacks some weights between steps."""
-        return self.gathers_weights or self.is_pipelined or self.parallel.tensor > 1
+        return self.gathers_weights or self.is_pipelined or self.parallel.tensor * self.parallel.expert > 1
 
     @property
     def shards_state(self) -> bool:
@@ -64,8 +64,9 @@ class Settings:
     @property
     def sharding(self) -> str:
         """The setting that shards the model, for a message."""
-        if self.parallel.tensor > 1:
-            return f"parallel.tensor={self.parallel.tensor}"
+        for axis in ("tensor", "expert"):
+            if (size := getattr(self.parallel, axis)) > 1:
+                return f"parallel.{axis}={size}"
         return f"pipeline.stages={self.pipeline.stages}" if self.is_pipelined else f"stage={self.stage}"
 
 
@@ -113,6 +114,7 @@ _KINDS = {
     "pipeline.micro_batches": Kind(integer(1).name, lambda value: value is None or integer(1).accepts(value)),
     "pipeline.partition": _PARTITION,
     "parallel.tensor": integer(1),
+    "parallel.expert": integer(1),
     "parallel.sequence": integer(1),
     "compile.method": one_of("none", "torch", "deepcompile"),
     "compile.backend": one_of("inductor", "aot_eager"),
@@ -132,7 +134,6 @@ _KINDS = {
 _NOT_SETTINGS = {
     "find_unused_parameters": "dszero always allows unused parameters. Remove it.",
     "config": "Pass a DeepSpeed config as deepspeed=...",
-    "parallel.expert": "This version of dszero has no expert parallelism. Remove it.",
 }
 
 
@@ -180,7 +181,7 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         problems += combination_problems(
             stage, document, sections["pipeline"], sections["compile"], sections["offload"]
         )
-    problems += parallel_problems(sections["parallel"], sections["pipeline"], sections["compile"])
+    problems += parallel_problems(sections["parallel"], stage, document, sections["pipeline"], sections["compile"])
     raise_problems(problems)
 
     timeout, recomputed = given.get("timeout"), given.get("activation_checkpointing", False)

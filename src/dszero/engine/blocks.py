@@ -30,7 +30,12 @@ def can_be_called(module: nn.Module) -> bool:
 
 
 def is_from_hugging_face(module: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+    return derives_from(module, "transformers.modeling_utils.PreTrainedModel")
+
+
+def derives_from(value: object, name: str) -> bool:
+    """For a class of a package that may not be imported, or installed."""
+    return any(f"{kind.__module__}.{kind.__name__}" == name for kind in type(value).__mro__)
 
 
 def decoder_blocks(model: nn.Module) -> nn.ModuleList | None:

@@ -31,7 +31,19 @@ def average_in_place(original: Callable[..., None], slices: list[Any], dtype: to
     elif sends_to_owners(parts[0], group):
         SumAtOwners([(min(owners), part) for owners, part, _ in slices], group).wait()
     else:
-        dist.all_reduce(parts[0].as_strided([sum(map(len, parts))], [1]), group=group)
+        for run in _joined(parts) if group.size() > 1 else ():
+            dist.all_reduce(run, group=group)
+
+
+def _joined(parts: list[Tensor]) -> list[Tensor]:
+    """The gradients of experts, which go to other ranks, may lie between the parts."""
+    runs = parts[:1]
+    for part in parts[1:]:
+        if part.storage_offset() == runs[-1].storage_offset() + len(runs[-1]):
+            runs[-1] = runs[-1].as_strided([len(runs[-1]) + len(part)], [1])
+        else:
+            runs.append(part)
+    return runs
 
 
 @torch.no_grad()

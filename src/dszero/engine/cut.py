@@ -1,4 +1,4 @@
-"""How tensor parallelism divides one parameter."""
+"""How tensor or expert parallelism divides one parameter."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -15,13 +15,23 @@ class Cut:
     mesh: Mesh
     shape: torch.Size
     dimension: int | None = None
-    """None where each rank of a replica has a copy."""
+    """None where each rank has a copy, unless there is a `home`."""
     sections: int = 1
     """The dimension has so many, such as queries, keys and values, and a piece has its share of each."""
 
+    home: int | None = None
+    """The one piece that has all of the parameter. The others are empty."""
+
+    @property
+    def divides(self) -> bool:
+        return self.dimension is not None or self.home is not None
+
     @property
     def piece_shape(self) -> torch.Size:
-        return torch.Size(n // self.mesh.tensor if axis == self.dimension else n for axis, n in enumerate(self.shape))
+        """Of this rank's piece."""
+        if self.home not in (None, self.mesh.piece):
+            return torch.Size([0])
+        return torch.Size(n // self.mesh.pieces if axis == self.dimension else n for axis, n in enumerate(self.shape))
 
 
 def cut_of(param: Tensor) -> Cut | None:
@@ -29,17 +39,20 @@ def cut_of(param: Tensor) -> Cut | None:
 
 
 def spread(param: Tensor, split: Split) -> Split:
-    """The split over all ranks, given the engine's split of this rank's piece over the replicas."""
+    """The split over all ranks, given the engine's split of this rank's piece over those that have it."""
     cut = cut_of(param)
     if cut is None:
         return split
+    if cut.home is not None:
+        return dataclasses.replace(split, pieces=cut.mesh.pieces, home=cut.home)
     if cut.dimension is None:
-        return dataclasses.replace(split, copies=split.copies * cut.mesh.tensor)
+        return dataclasses.replace(split, copies=split.copies * cut.mesh.pieces)
     rows = cut.shape[: cut.dimension].numel() * cut.sections
-    return dataclasses.replace(split, numel=cut.shape.numel(), pieces=cut.mesh.tensor, rows=rows)
+    return dataclasses.replace(split, numel=cut.shape.numel(), pieces=cut.mesh.pieces, rows=rows)
 
 
 def split_of_piece(param: Tensor) -> Split:
-    """Every replica has all of its piece."""
+    """Every rank has all of its piece."""
     cut = vars(param)["ds_cut"]
-    return spread(param, Split.copied(cut.piece_shape.numel(), cut.mesh.replicas, 0))
+    shape = cut.piece_shape if cut.home is None else cut.shape
+    return spread(param, Split.copied(shape.numel(), cut.mesh.sharers_of_a_piece, 0))

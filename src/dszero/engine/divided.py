@@ -1,9 +1,10 @@
-"""Parameters under tensor parallelism. They outlive an engine, so all that is known of them is on them.
+"""Parameters under tensor or expert parallelism. They outlive an engine, so all that is known of them is on them.
 
-To the engine, a divided parameter is this rank's piece, which ZeRO may shard further among the replicas. To the user's
-code and the shard view, it is a `ShardedTensor` of the whole shape.
+To the engine, a divided parameter is this rank's piece, which ZeRO may shard further among those that have it. To the
+user's code and the shard view, it is a `ShardedTensor` of the whole shape.
 """
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -18,13 +19,19 @@ from dszero.errors import ShardError
 
 def is_divided(param: Tensor) -> bool:
     cut = cut_of(param)
-    return cut is not None and cut.dimension is not None
+    return cut is not None and cut.divides
+
+
+def describe(module: nn.Module, layers: int) -> str:
+    sizes = {param: partition.shape_of(param).numel() for param in module.parameters()}
+    share = sum(size for param, size in sizes.items() if is_divided(param)) / sum(sizes.values())
+    return f"{layers} layer{'s are' if layers > 1 else ' is'} divided, with {share:.0%} of the parameters"
 
 
 def place(param: Any, cut: Cut) -> None:
     """Keep only this rank's piece of a whole parameter."""
     param.ds_cut, param.grad = cut, None
-    if cut.dimension is not None:
+    if cut.divides:
         param.data = _piece_of(param, param.data).clone()
         _guard(param)
 
@@ -80,13 +87,13 @@ def hold(param: Any, holder: Hashable) -> None:
             else:
                 absent.unguard(param)
             if param.requires_grad and "ds_refusal" not in vars(param):
-                param.ds_refusal = param.register_hook(lambda gradient: _require_piece(gradient, value.shape))
+                param.ds_refusal = param.register_hook(functools.partial(_require_piece, param.ds_cut.piece_shape))
     holders.add(holder)
 
 
-def _require_piece(gradient: Tensor, whole_shape: torch.Size) -> None:
-    if gradient.shape == whole_shape:
-        raise ShardError("Under parallel.tensor, a weight cannot train inside `dszero.gathered`. Use torch.no_grad().")
+def _require_piece(shape: torch.Size, gradient: Tensor) -> None:
+    if gradient.shape != shape:
+        raise ShardError("A weight that `parallel` divides cannot train inside `dszero.gathered`. Use torch.no_grad().")
 
 
 def release(param: Any, holder: Hashable) -> None:

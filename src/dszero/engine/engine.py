@@ -5,7 +5,7 @@ import math
 import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dszero.engine import fusing, ranks, runtime
+from dszero.engine.expert.groups import experts_known, is_expert, starting_with_experts
 from dszero.engine.gradients import gradients_aside, set_gradient, take_gradients, unfrozen
 from dszero.engine.keepers import follow_storage, is_gathered
-from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout
+from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout, Partitioned
+from dszero.engine.layouts.dealt import Dealt, counterparts
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
 from dszero.engine.tensor.unit import ModelParallelUnit
 from dszero.engine.twin import State, Twin, is_placed, place_state, stand_in_for, step_copy
@@ -61,6 +63,8 @@ class Engine:
         self.config, self.device, self.root = config, device, Root(module)
         self.pending = False
         """Whether `p.grad` holds local gradients that wait for a reduction."""
+        self.after_autograd: Callable[[], None] = lambda: None
+        """Runs at the end of each backward, before the ranks turn to its gradients."""
         self._fp32_gradients = fp32_gradients
         self._twin: Twin | None = None
         layout = self.layout_class(config)
@@ -68,9 +72,18 @@ class Engine:
         gradients = take_gradients(params)
         for param in module.parameters() if layout.partitions_state else ():
             param.data = param.data.contiguous()  # Slices are cut from the flattened weight.
-        with torch.inference_mode(False), runtime.starting(device, config) as deepspeed, unfrozen(params):
-            self.deepspeed, self.layout = self._initialize(deepspeed, params)
-            self._hooks = [param.register_post_accumulate_grad_hook(self._note_arrival) for param in params]
+        in_place = counterparts(module)
+        own: list[Any] = list(dict.fromkeys(in_place.get(param, param) for param in params))
+        has_groups = not issubclass(layout, Partitioned) and any(map(is_expert, own))
+        with ExitStack() as scope, torch.inference_mode(False), runtime.starting(device, config) as deepspeed:
+            scope.enter_context(experts_known(deepspeed, module))
+            with starting_with_experts(deepspeed, has_groups), unfrozen([*params, *own]):
+                self.deepspeed, self.layout = self._initialize(deepspeed, own)
+                for param in params:
+                    scope.enter_context(param.register_post_accumulate_grad_hook(self._note_arrival))
+            self._while_running = scope.pop_all()
+        if in_place:
+            self.layout = Dealt(self.layout, params, in_place)
         follow_storage(module)
         self.shards = self.layout.shards
         self._arrivals: dict[Tensor, int] | None = None
@@ -169,6 +182,7 @@ class Engine:
         # `engine.backward` would call `loss.backward` itself, past the module's own `backward` hook.
         self.deepspeed._backward_prologue()
         arrivals = self._record_arrivals(run)
+        self.after_autograd()
         used = [] if defer else self._agree_on_used_parameters(arrivals)
         self.deepspeed._backward_epilogue()
         return {} if defer else self.layout.take_reduced({*used, *in_place}), in_place
@@ -282,10 +296,9 @@ class Engine:
 
     def stop(self, healthy: bool) -> None:
         """Take the engine off the module. This waits for no other rank unless `healthy`."""
-        for hook in self._hooks:
-            hook.remove()
-        self.layout.before_destroy(healthy)
-        self.deepspeed.destroy()
-        self.layout.after_destroy()
+        with self._while_running:
+            self.layout.before_destroy(healthy)
+            self.deepspeed.destroy()
+            self.layout.after_destroy()
         vars(self).clear()
         gc.collect()  # The engine's buffers hang in reference cycles.

@@ -1,11 +1,12 @@
 """The ways in which a weight can be missing from a rank: partitioned by ZeRO-3, divided, or on another stage."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from dszero.engine import divided, partition, staged
+from dszero.engine.cut import Cut, cut_of
 from dszero.engine.sharded_tensor import ShardedTensor
 
 
@@ -47,6 +48,20 @@ def follow_storage(module: nn.Module) -> None:
     for param in module.parameters():
         if "ds_slices" in vars(param) and (keeper := keeper_of(param)):
             keeper.slices(param)
+
+
+def divide(
+    module: nn.Module, cuts: Mapping[Tensor, Cut], may_stay_partitioned: bool, agree: Callable[[Tensor], None]
+) -> None:
+    """Leave each rank its pieces, one weight at a time. `agree` makes a whole one the same on all ranks."""
+    for param in module.parameters():
+        cut, is_partitioned = cuts.get(param), partition.is_partitioned(param)
+        if cut_of(param) != cut or staged.is_staged(param) or (is_partitioned and not may_stay_partitioned):
+            make_whole(nn.ParameterList([param]))
+            if cut is not None:
+                agree(param)
+                divided.place(param, cut)
+    divided.protect(module)
 
 
 def make_whole(module: nn.Module) -> None:

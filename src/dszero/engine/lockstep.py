@@ -1,4 +1,4 @@
-"""Stage 3 communicates for each module and each gradient. This stops ranks that part ways, before they do.
+"""Stage 3 and experts communicate inside a step. This stops ranks that part ways, before they do.
 
 Asking the other ranks each time would be slow. So a rank asks only where the steps so far do not tell what comes next.
 """
@@ -15,9 +15,9 @@ _MOST_EVENTS_A_STEP = 50_000
 
 
 class Lockstep:
-    def __init__(self, events: Sequence[str]) -> None:
+    def __init__(self, events: Sequence[str], advice: str) -> None:
         """`events` describes all that a rank may do, in the same order on every rank. The first ends a step."""
-        self._events = events
+        self._events, self._advice = events, advice
         self._after: dict[tuple[int, int], int] = {}
         self._place = (0, 0)
         """How many events this step has had, and the latest."""
@@ -46,8 +46,4 @@ class Lockstep:
 
     def _parted(self, events: dict[str, int]) -> ShardError:
         doings = ", while ".join(f"{who} {self._events[event]}" for who, event in events.items())
-        return ShardError(
-            f"Some parameters are used on some ranks only, or in another order: {doings}. At stage 3, every rank must "
-            "use the same ones in the same order. Name the module that chooses between them in "
-            "deepspeed.zero_optimization.leaf_module, or use stage 2."
-        )
+        return ShardError(f"Some parameters are used on some ranks only, or in another order: {doings}. {self._advice}")

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import torch.distributed as dist
 
 from dszero.engine import ranks
+from dszero_configs.schema import ParallelConfig
 
 
 @dataclass(frozen=True)
 class Mesh:
     """The ranks as stages by replicas by parts of a replica. As in DeepSpeed, those that exchange most are neighbours.
 
-    A replica's ranks share a batch, and each has a part of its sequences or a piece of its layers.
+    A replica's ranks share a batch, and each has a part of its sequences or a piece of its layers. With experts,
+    each rank is a replica, and so many neighbours each have a piece of the layers of experts.
     """
 
     stages: int
@@ -20,15 +22,28 @@ class Mesh:
     rank: int
     sequence: int = 1
     tensor: int = 1
+    expert: int = 1
+
+    @classmethod
+    def of(cls, parallel: ParallelConfig, size: int, rank: int = 0, stages: int = 1) -> "Mesh":
+        return cls(stages, size, rank, parallel.sequence, parallel.tensor, parallel.expert)
 
     @property
     def parts(self) -> int:
         return self.sequence * self.tensor
 
     @property
-    def sharers(self) -> int:
-        """How many ranks have the same weights, and shard their state among them."""
-        return self.ranks_a_stage // self.tensor
+    def pieces(self) -> int:
+        return self.tensor * self.expert
+
+    @property
+    def piece(self) -> int:
+        return self.rank % self.pieces
+
+    @property
+    def sharers_of_a_piece(self) -> int:
+        """How many ranks have the same piece of a weight, and shard its state among them."""
+        return self.ranks_a_stage // self.pieces
 
     @property
     def ranks_a_stage(self) -> int:
@@ -56,7 +71,7 @@ class Mesh:
 
     def problems(self) -> Iterator[str]:
         axes = {"pipeline.stages": self.stages, "parallel.sequence": self.sequence, "parallel.tensor": self.tensor}
-        for setting, count in axes.items():
+        for setting, count in (axes | {"parallel.expert": self.expert}).items():
             if self.size % count:
                 fewer = max(each for each in range(1, count) if self.size % each == 0)
                 yield (
@@ -67,7 +82,8 @@ class Mesh:
     def __str__(self) -> str:
         axes = {"stages": self.stages, "parts of each sequence": self.sequence, "pieces of each layer": self.tensor}
         parts = [f"{count} {name}" for name, count in axes.items() if count > 1]
-        return " by ".join([f"{self.replicas} replica{'s' * (self.replicas > 1)}", *parts])
+        grid = " by ".join([f"{self.replicas} replica{'s' * (self.replicas > 1)}", *parts])
+        return grid + f", of which each {self.expert} divide the experts" * (self.expert > 1)
 
     def rank_of(self, stage: int) -> int:
         """The rank that runs `stage` of this rank's pipeline."""
@@ -82,6 +98,12 @@ class Mesh:
 
     def within_replica(self, on_host: bool = False) -> dist.ProcessGroup:
         return ranks.own_group(self.parts, 1, on_host)
+
+    def across_pieces(self) -> dist.ProcessGroup:
+        return ranks.own_group(self.pieces)
+
+    def with_same_piece(self) -> dist.ProcessGroup:
+        return ranks.own_group(self.ranks_a_stage, self.pieces)
 
     def across_stages(self, on_host: bool = False) -> dist.ProcessGroup:
         """The ranks of this pipeline."""

@@ -106,11 +106,7 @@ def _at_rest(param: Any) -> Tensor:
 
 def split_of(param: Any) -> Split:
     cut = cut_of(param)
-    return (
-        spread(param, Split.even(param.ds_numel, cut.mesh.replicas))
-        if cut
-        else Split.even(param.ds_numel, ranks.world_size())
-    )
+    return spread(param, Split.even(param.ds_numel, cut.mesh.sharers_of_a_piece if cut else ranks.world_size()))
 
 
 def _partition_with_edits(param: Any, partition: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 
 
 @contextmanager
-def method_replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+def method_replaced(module: nn.Module, name: str, method: Any) -> Iterator[None]:
     own = vars(module).get(name)
     vars(module)[name] = method
     try:

@@ -19,6 +19,8 @@ class Split:
     """The tensor is first cut into so many, for as many neighbouring ranks. All of the above then holds for each."""
     rows: int = 1
     """A piece has its share of each of so many rows. Elements are numbered piece by piece, not as in the tensor."""
+    home: int | None = None
+    """Instead, the tensor is all of this one piece, and none of the others, as an expert's weight is."""
     is_dealt: bool = False
     """Whether the ranks that would get the same part each have a share of it."""
 
@@ -37,10 +39,16 @@ class Split:
         """The ranks that hold the same deal it out among themselves."""
         return self if self.copies == 1 else dataclasses.replace(self, is_dealt=True)
 
+    @property
+    def _piece_size(self) -> int:
+        return self.numel // self.pieces if self.home is None else self.numel
+
     def in_piece(self, rank: int) -> slice:
         """The elements of its piece that `rank` holds. It may hold none."""
+        if self.home not in (None, rank % self.pieces):
+            return slice(0, 0)
         place, copy = divmod(rank // self.pieces, self.copies)
-        size, start = self.numel // self.pieces, place * self.part - self.offset
+        size, start = self._piece_size, place * self.part - self.offset
         start, stop = min(max(start, 0), size), min(max(start + self.part, 0), size)
         if self.is_dealt:
             share = -(-(stop - start) // self.copies)
@@ -49,7 +57,7 @@ class Split:
 
     def of(self, rank: int) -> slice:
         """The elements of the tensor that `rank` holds."""
-        own, start = self.in_piece(rank), rank % self.pieces * (self.numel // self.pieces)
+        own, start = self.in_piece(rank), rank % self.pieces * self._piece_size if self.home is None else 0
         return slice(start + own.start, start + own.stop)
 
     def is_copy(self, rank: int) -> bool:
@@ -69,8 +77,9 @@ class Split:
         """The ranks whose part reaches the tensor."""
         if self.numel == 0:
             return range(0)
-        first, last = self.offset // self.part, (self.offset + self.numel // self.pieces - 1) // self.part
-        return range(first * self.copies * self.pieces, (last + 1) * self.copies * self.pieces)
+        first, last = self.offset // self.part, (self.offset + self._piece_size - 1) // self.part
+        every = range(first * self.copies * self.pieces, (last + 1) * self.copies * self.pieces)
+        return every if self.home is None else every[self.home :: self.pieces]
 
     def owners(self) -> Sequence[int]:
         """The ranks that have the first copy of any element."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dszero.engine.expert.groups import parameter_groups
 from dszero.engine.sharded_tensor import ShardedTensor, resharded
 from dszero.engine.split import Split
 
@@ -21,12 +22,12 @@ class Twin(Optimizer):
     """The optimizer that DeepSpeed is given. It reports which of its flat tensors are due, and `update` steps them."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
-        super().__init__(list(params), {"lr": 0.0, "betas": (0.0, 0.0)})
+        super().__init__(parameter_groups(params), {"lr": 0.0, "betas": (0.0, 0.0)})
         self.update: Callable[[Sequence[Tensor]], None] | None = None
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         if self.update is not None:
-            self.update(self.param_groups[0]["params"])
+            self.update([tensor for group in self.param_groups for tensor in group["params"]])
 
 
 def stand_in_for(param: Tensor, master: Tensor) -> Tensor:

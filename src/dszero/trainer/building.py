@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from dszero.config.resolve import Facts, resolve
 from dszero.config.settings import Settings
-from dszero.engine import runtime
+from dszero.engine import keepers, runtime
 from dszero.engine.construction import Construction
+from dszero.engine.cut import Cut, cut_of
+from dszero.engine.expert.plan import ExpertPlan
 from dszero.engine.layouts import Partitioned
 from dszero.engine.mesh import Mesh
 from dszero.engine.pipeline.plan import Plan
@@ -29,20 +31,25 @@ def building_sharded(
         with construction.paused():
             settings = settle()
         plan = Plan.of(module, settings.pipeline, mesh) if settings.is_pipelined and construction.has_dealt else None
-        pieces = TensorPlan.of(module, mesh) if mesh.tensor > 1 and construction.has_dealt else None
-
+        cuts = _cuts(module, settings, mesh) if construction.has_dealt else None
     make_whole = functools.partial(_make_whole, construction)
     if plan is not None:
         plan.place_weights(make_whole)
-    elif pieces is not None:
-        pieces.place_weights(settings.gathers_weights, make_whole)
-    elif settings.gathers_weights and construction.has_dealt:
+    if cuts is not None:
+        keepers.divide(module, cuts, settings.gathers_weights, make_whole)
+    if settings.gathers_weights and construction.has_dealt and mesh.tensor == 1:
         config = resolve(settings, Facts(ranks=mesh.size, training=False))
         with runtime.starting(device, config) as deepspeed:
             Partitioned.partition(deepspeed, module, config, device, make_whole)
     construction.finish()
 
 
+def _cuts(module: nn.Module, settings: Settings, mesh: Mesh) -> dict[Tensor, Cut] | None:
+    if mesh.expert > 1:
+        return ExpertPlan.of(module, mesh, settings.gathers_weights).cuts()
+    return TensorPlan.of(module, mesh).cuts() if mesh.tensor > 1 else None
+
+
 def _make_whole(construction: Construction, param: Tensor) -> None:
-    if not construction.restore(param):
+    if not cut_of(param) and not construction.restore(param):
         replicas.broadcast_weight(param)

@@ -17,6 +17,7 @@ from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
 from dszero.engine import capacity
+from dszero.engine.divided import is_divided
 from dszero.engine.partition import shape_of
 from dszero.engine.probe import Probes
 from dszero.errors import some
@@ -102,7 +103,8 @@ def optimizer_problems(trainer: Trainer, settings: Settings, probes: Probes) -> 
         name = type(optimizer).__name__
         for group, probe in zip(optimizer.param_groups, probes.of(optimizer), strict=True):
             own = [param for param in group["params"] if param in params and param.requires_grad]
-            if own and settings.shards_state and not probe.by_element:
+            is_sliced = settings.stage > 0 or settings.is_pipelined or any(map(is_divided, own))
+            if own and is_sliced and not probe.by_element:
                 yield (
                     f"{settings.sharding} steps flat slices of the weights, and {name} does not work element by "
                     f"element. Use stage=0{' alone' * is_more}, or an optimizer such as AdamW."

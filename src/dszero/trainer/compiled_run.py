@@ -86,7 +86,7 @@ class CompiledRun(Run):
 
     def _budget(self) -> tuple[int, int]:
         """The bytes that a rank may use, and those that its weights and gradients take of them."""
-        _, held = self._state_bytes()
+        held = self._footprint().held
         floor, given = held.weights + held.gradients, self.settings.offload.budget
         total = capacity.total_bytes(self.device) // (self.trainer.num_devices if self.device.type == "cpu" else 1)
         budget = int(_DEFAULT_BUDGET * total) if given is None else given

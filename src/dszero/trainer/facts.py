@@ -1,21 +1,15 @@
 """Reads the facts of a run off the Trainer, its loader and its model."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
-from torch import nn
 
-from dszero.config.memory import StateBytes
 from dszero.config.resolve import Facts
-from dszero.engine.cut import cut_of
-from dszero.engine.gradients import parameters_of
 from dszero.engine.mesh import Mesh
 from dszero.engine.partition import shape_of
-from dszero.engine.probe import Probes
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -48,21 +42,3 @@ def batch_size_of(loaders: Any) -> int | None:
     }
     size = sizes.pop() if len(sizes) == 1 else None
     return size if isinstance(size, int) else None
-
-
-def weight_bytes(params: Iterable[nn.Parameter]) -> int:
-    return sum(shape_of(param).numel() * param.element_size() for param in params)
-
-
-def state_bytes(
-    trainer: Trainer, probes: Probes, params: Sequence[nn.Parameter], in_pieces: bool = False
-) -> StateBytes:
-    """Unsharded, once every optimizer has stepped."""
-    trained = [param for param in params if param.requires_grad]
-    slots = {param: probes.slots(each) for each in trainer.optimizers for param in parameters_of(each)}
-    sizes = {p: (cut.piece_shape if in_pieces and (cut := cut_of(p)) else shape_of(p)).numel() for p in params}
-    return StateBytes(
-        weights=sum(sizes[param] * param.element_size() for param in params),
-        gradients=sum(sizes[param] * param.element_size() for param in trained),
-        optimizer=sum(sizes[p] * 4 * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained),
-    )

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from dszero.engine.blocks import derives_from
 from dszero.engine.patching import method_wrapped
 
 
@@ -19,6 +20,6 @@ def generating_together(module: nn.Module, needs_all_ranks: Callable[[nn.Module]
 
     with ExitStack() as scope:
         for model in module.modules():
-            if any(kind.__name__ == "GenerationMixin" for kind in type(model).__mro__):
+            if derives_from(model, "transformers.generation.utils.GenerationMixin"):
                 scope.enter_context(method_wrapped(model, "generate", functools.partial(together, model)))
         yield

@@ -17,8 +17,7 @@ class ReplicaStrategy(DDPStrategy):
 
     @property
     def _mesh(self) -> Mesh:
-        stages, parallel = self.settings.pipeline.stages, self.settings.parallel
-        return Mesh(stages, self.world_size, self.global_rank, parallel.sequence, parallel.tensor)
+        return Mesh.of(self.settings.parallel, self.world_size, self.global_rank, self.settings.pipeline.stages)
 
     @property
     @override

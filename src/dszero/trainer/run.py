@@ -1,6 +1,5 @@
 """One call of fit, validate, test or predict: its checks, and the life of its engine."""
 
-import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
@@ -16,7 +15,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.config.memory import StateBytes, format_bytes
+from dszero.config.memory import format_bytes
 from dszero.config.resolve import BATCH_KEYS, Facts, batch_entries, conflicts, resolve
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
@@ -24,6 +23,7 @@ from dszero.engine import capacity, divided, keepers, partition, ranks, staged
 from dszero.engine.compile import leaves
 from dszero.engine.compile.units import compiled_by_user
 from dszero.engine.engine import Engine
+from dszero.engine.expert.plan import own_division_problems
 from dszero.engine.mesh import Mesh
 from dszero.engine.offload.engine import OffloadedEngine
 from dszero.engine.probe import Probes
@@ -31,8 +31,9 @@ from dszero.engine.sharded_tensor import local
 from dszero.engine.view import ShardView
 from dszero.errors import ConfigError, raise_problems, some
 from dszero.trainer import checks, replicas
-from dszero.trainer.facts import batch_size_of, read_facts, state_bytes, weight_bytes
+from dszero.trainer.facts import batch_size_of, read_facts
 from dszero.trainer.file_sections import set_up_optimizers
+from dszero.trainer.footprint import Footprint, weight_bytes
 from dszero.trainer.generating import generating_together
 from dszero.trainer.launch.hydra_job import HydraJob
 from dszero.trainer.offloading import Offloading
@@ -54,6 +55,8 @@ class Run:
         self.is_whole = False
         """Whether partitioned weights are held whole for the evaluation that is running."""
         self._partitions_weights = settings.gathers_weights or settings.is_pipelined
+        self._steps_need_all_ranks = settings.gathers_weights
+        """Whether each forward communicates with ranks that have other batches."""
         self._probes = Probes(_HOST if settings.offload.optimizer in ("cpu", "nvme") else self.device)
         self._offloading = Offloading(settings, self.device)
         self._batch_size: int | None = None
@@ -64,6 +67,7 @@ class Run:
         """Bring the module to its device and check the run. The engine starts later, so that the hooks in between,
         such as the model summary's, see ordinary weights."""
         trainer, module = self.trainer, self.module
+        raise_problems(own_division_problems(module))
         self._lay_out_weights()
         trainer.precision_plugin.convert_module(module)
         self._move_to_device()
@@ -80,7 +84,7 @@ class Run:
             problems += checks.callback_problems(trainer, self.settings)
             problems += self._training_problems()
         self._raise([*conflicts(self.settings, self._facts()), *problems])
-        self._raise(self._offloading.problems(self._disk_bytes() * trainer.num_devices))
+        self._raise(self._offloading.problems(self._footprint().disk * trainer.num_devices))
         self._while_running.callback(self._offloading.close)
         if any(map(keepers.keeper_of, module.parameters())):  # The model summary would run the model on rank 0 alone.
             self._while_running.enter_context(mock.patch.object(module, "_example_input_array", None))
@@ -103,15 +107,15 @@ class Run:
 
     def _wrap_modules(self) -> None:
         """For the length of the run, change how submodules are called. What is wrapped later lies further out."""
-        if self._partitions_weights and not self.settings.is_pipelined:
+        if self.settings.gathers_weights:
             self._while_running.enter_context(leaves.users_graphs_as_leaves(self.module))
+        if self._steps_need_all_ranks:
             self._while_running.enter_context(generating_together(self.module, self._needs_all_ranks))
         blocks = blocks_to_recompute(self.module, self.settings.activation_checkpointing)
         self._while_running.enter_context(recomputing(blocks if self.training else []))
 
     def _needs_all_ranks(self, module: nn.Module) -> bool:
-        partitioned = filter(partition.is_partitioned, module.parameters())
-        return self.mesh.size > 1 and not all(map(partition.is_held, partitioned))
+        return self.mesh.size > 1 and not all(map(keepers.is_gathered, filter(keepers.keeper_of, module.parameters())))
 
     def _leaves(self) -> list[nn.Module]:
         """The modules that ZeRO-3 is to gather as one."""
@@ -120,21 +124,8 @@ class Run:
     def _facts(self) -> Facts:
         return read_facts(self.trainer, self._batch_size, self.mesh)
 
-    def _state_bytes(self) -> tuple[StateBytes, StateBytes]:
-        """Of the whole model, and of this rank."""
-        whole = state_bytes(self.trainer, self._probes, list(self.module.parameters()))
-        here = state_bytes(self.trainer, self._probes, self._parameters_here(), in_pieces=True)
-        return whole, here.on_a_rank(self.settings.stage, self.mesh.sharers)
-
-    def _places(self) -> dict[str, StateBytes]:
-        held, offload = self._state_bytes()[1], self.settings.offload
-        held = held if self.training else StateBytes(held.weights, 0, 0)
-        return held.by_place(offload.optimizer, offload.parameters)
-
-    def _disk_bytes(self) -> int:
-        """On a device, fp32 weights are their own masters. On disk, those are a copy."""
-        has_copy = self.training and self.settings.offload.optimizer == "nvme" and self._facts().dtype == "fp32"
-        return self._places()["disk"].total + self._state_bytes()[1].gradients * has_copy
+    def _footprint(self) -> Footprint:
+        return Footprint.of(self.trainer, self.settings, self.mesh, self._probes, self._parameters_here())
 
     def _parameters_here(self) -> list[nn.Parameter]:
         return list(self.module.parameters())
@@ -164,7 +155,8 @@ class Run:
         trainer, settings = self.trainer, self.settings
         problems = [*checks.model_problems(trainer), *checks.optimizer_problems(trainer, settings, self._probes)]
         if self.view.engine is None:
-            places, whole = self._places(), self._state_bytes()[0]
+            footprint = self._footprint()
+            places, whole = footprint.places, footprint.whole
             held = places["device"].total + places["host"].total * (self.device == _HOST)
             to_come = held - sum(local(keepers.stored(param)).nbytes for param in self.module.parameters())
             problems += checks.memory_problems(trainer, settings, whole, to_come, self.stepper.gatherers)
@@ -209,30 +201,25 @@ class Run:
         self.view.engine.set_batch_size(batch_entries(facts))
         if self.trainer.is_global_zero and (hydra := HydraJob.current()):
             (hydra.folder / "deepspeed_config.json").write_text(json.dumps(self.config, indent=2), encoding="utf-8")
-        whole, held = self._state_bytes()
+        footprint = self._footprint()
         batch = facts.batch_size * facts.ranks * facts.accumulation if facts.batch_size else "unknown"
-        parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(held).items())
-        rank_zero_info(
-            f"dszero: ZeRO stage {stage}, {self.mesh.size} {self.device.type} rank{'s' * (self.mesh.size > 1)}, "
-            f"precision {facts.precision}, global batch {batch}\n"
-            f"dszero: {format_bytes(held.total)} of state a rank ({parts})"
-        )
-        if self.settings.is_offloaded:
-            places = (
-                f"{format_bytes(size.total)} on the {place}" for place, size in self._places().items() if size.total
-            )
-            rank_zero_info(f"dszero: of that, {', '.join(places)}")
-        self._announce_layout(facts)
+        lines = [
+            f"ZeRO stage {stage}, {self.mesh.size} {self.device.type} rank{'s' * (self.mesh.size > 1)}, "
+            f"precision {facts.precision}, global batch {batch}",
+            *footprint.describe(self.settings.is_offloaded),
+            *self._describe_layout(facts),
+        ]
         if self.stepper.gatherers:
-            rank_zero_info(
-                f"dszero: gradients are made whole for {some(self.stepper.gatherers)}, which gathers "
-                f"{format_bytes(checks.gathering_bytes(self.settings, whole))} on each rank at every step. "
+            lines.append(
+                f"gradients are made whole for {some(self.stepper.gatherers)}, which gathers "
+                f"{format_bytes(checks.gathering_bytes(self.settings, footprint.whole))} on each rank at every step. "
                 "To save that, use dszero.tensors and set gather_gradients=False."
             )
+        for line in lines:
+            rank_zero_info(f"dszero: {line}")
 
-    def _announce_layout(self, facts: Facts) -> None:
-        if self.mesh.shares_batches:
-            rank_zero_info(f"dszero: the ranks form {self.mesh}")
+    def _describe_layout(self, facts: Facts) -> list[str]:
+        return [f"the ranks form {self.mesh}"] if self.mesh.shares_batches or self.mesh.pieces > 1 else []
 
     def _require_samplers_over_replicas(self) -> None:
         if self.mesh.shares_batches:
@@ -275,10 +262,10 @@ class Run:
         self._buffers_are_due = averaged and torch.is_grad_enabled()
 
     def begin_evaluation(self, batches: list[int | float]) -> None:
-        """A forward on partitioned weights needs every rank, but the ranks may not have equally many batches."""
+        """A forward may need every rank, but the ranks may not have equally many batches."""
         self.ensure_engine()
         self._require_samplers_over_replicas()
-        if self.view.engine is None or not self._partitions_weights or ranks.world_size() == 1:
+        if not self._steps_need_all_ranks or ranks.world_size() == 1 or not self.view.params:
             return
         counts = ranks.from_all(batches)
         uneven = any(count != batches for count in counts)
@@ -289,8 +276,8 @@ class Run:
             self.is_whole = True
         elif uneven:
             raise ConfigError(
-                f"stage=3 needs as many batches on each rank when the model does not fit on one, but they have "
-                f"{some(map(str, counts))}. Pad the data set to a multiple of the global batch."
+                f"{self.settings.sharding} needs as many batches on each rank when the model does not fit on one, but "
+                f"they have {some(map(str, counts))}. Pad the data set to a multiple of the global batch."
             )
 
     def end_evaluation(self) -> None:

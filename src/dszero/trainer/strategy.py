@@ -32,6 +32,7 @@ from dszero.trainer import file_sections
 from dszero.trainer.building import building_sharded
 from dszero.trainer.checkpointing import Checkpoints
 from dszero.trainer.compiled_run import CompiledRun
+from dszero.trainer.expert_run import ExpertRun
 from dszero.trainer.facts import HALF_DTYPES
 from dszero.trainer.launched_strategy import LaunchedStrategy
 from dszero.trainer.pipeline.run import PipelineRun
@@ -50,6 +51,8 @@ def _kind_of_run(settings: Settings) -> type[Run]:
         return PipelineRun
     if settings.parallel.tensor > 1:
         return TensorRun
+    if settings.parallel.expert > 1:
+        return ExpertRun
     if settings.parallel.sequence > 1:
         return SequenceRun
     return Run if settings.compile.method == "none" else CompiledRun

@@ -3,14 +3,13 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from dszero.config.resolve import Facts
 from dszero.config.settings import Settings
-from dszero.engine import runtime
+from dszero.engine import divided, keepers, runtime
 from dszero.engine.engine import Engine
 from dszero.engine.mesh import Mesh
 from dszero.engine.tensor import audit
@@ -28,7 +27,7 @@ class TensorRun(SharedRun):
 
     @override
     def _lay_out_weights(self) -> None:
-        self._plan.place_weights(self._partitions_weights, replicas.broadcast_weight)
+        keepers.divide(self.module, self._plan.cuts(), self.settings.gathers_weights, replicas.broadcast_weight)
 
     @override
     def _wrap_modules(self) -> None:
@@ -44,9 +43,8 @@ class TensorRun(SharedRun):
         return super()._new_engine(config, params, fp32_gradients)
 
     @override
-    def _announce_layout(self, facts: Facts) -> None:
-        super()._announce_layout(facts)
-        rank_zero_info(f"dszero: {self._plan.describe()}")
+    def _describe_layout(self, facts: Facts) -> list[str]:
+        return [*super()._describe_layout(facts), divided.describe(self.module, len(self._plan.layers))]
 
     @override
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:

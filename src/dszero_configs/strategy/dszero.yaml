@@ -11,6 +11,7 @@ pipeline:
   partition: parameters
 parallel:
   tensor: 1
+  expert: 1
   sequence: 1
 compile:
   method: none

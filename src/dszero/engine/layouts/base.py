@@ -39,7 +39,7 @@ class Layout(ABC):
     """
 
     partitions_state: ClassVar[bool] = True
-    reuses_gradient_memory: ClassVar[bool] = False
+    reuses_gradient_memory: bool = False
     can_defer: bool = False
     """Whether gradients can stay local and unreduced until a later backward."""
 
@@ -60,6 +60,9 @@ class Layout(ABC):
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
         """Given the gradients that exist, return the parameters whose gradient the engine will add to in place."""
         return ()
+
+    def before_exchange(self) -> None:  # noqa: B027
+        """In a backward, all ranks are about to exchange the tokens of some experts."""
 
     def after_backward(self) -> None:  # noqa: B027
         """Before the ranks tell each other which parameters they used."""

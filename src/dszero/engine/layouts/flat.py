@@ -1,7 +1,7 @@
-"""Stages 1 and 2: the weights lie whole in one flat buffer, and each rank steps one equal part of it."""
+"""Stages 1 and 2: the weights lie whole in a flat buffer, the experts in another. Each rank steps an equal part."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from dszero.engine import collectives, ranks
 from dszero.engine.cut import cut_of, spread
+from dszero.engine.expert.groups import is_expert
 from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
 from dszero.engine.layouts.ordering import Ordering
 from dszero.engine.partition import shape_of
@@ -29,7 +30,9 @@ class Flat(Layout):
         self.can_defer = not zero.partition_gradients
         self._process, self._ordering = zero.process_gradients, None
         if zero.partition_gradients or zero.overlap_comm:
-            self._ordering = Ordering(params, zero.reduce_bucket_size, self._send)
+            self._ordering = Ordering(
+                params, zero.reduce_bucket_size, self._send, any(map(is_expert, engine.module.parameters()))
+            )
             zero.process_gradients = self._on_arrival
         leave_loss_scaling_to_us(zero)
         zero.check_grad_overflow = False
@@ -38,26 +41,35 @@ class Flat(Layout):
         zero._coalesce_grad_reduction = True
         zero.unregister_grad_acc_post_hooks()
 
-        place = zero.dp_process_group.rank()
-        (master,), own = zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups[0][place]
+        masters = zero.single_partition_of_fp32_groups
+        self._members = dict(zip(masters, zero.bit16_groups, strict=True))
+        self.group_of = {param: group for group, members in enumerate(zero.bit16_groups) for param in members}
+        found = {param: shard for group in range(len(masters)) for param, shard in self._shards_in(group)}
+        self.shards = {param: found[param] for param in params}
+        size = sum(param.numel() for members in zero.params_in_partition for param in members)
+        recycles = params[0].is_cpu and not zero.cpu_offload and zero.contiguous_gradients
+        self._recycler = Recycler(size, zero.dtype, params[0].device) if recycles else None
+        self._homes = {param: param.data for param in self.shards}
+        self._no_gradients = [SimpleNamespace(flat_partition=each.new_zeros(1).expand_as(each)) for each in masters]
+
+    def _shards_in(self, group: int) -> Iterator[tuple[Tensor, Shard]]:
+        zero = self.zero
+        place, members = zero.real_dp_process_group[group].rank(), zero.round_robin_bit16_groups[group]
+        master, own = zero.single_partition_of_fp32_groups[group], zero.parallel_partitioned_bit16_groups[group][place]
         # In a pipeline, the buffer is dealt to the ranks of one stage.
-        first = 0 if cut_of(params[0]) else ranks.rank() - place
+        first = 0 if cut_of(members[0]) else ranks.rank() - place
         if master.dtype == own.dtype and not zero.cpu_offload:
             master.data = own.data  # No second copy, and an edit of the weights is an edit of the master.
             zero._link_all_hp_params()
         else:
             self.copies.append((master.data, own.data))
-        for param, offset in zip(zero.round_robin_bit16_groups[0], zero.round_robin_bit16_offsets[0], strict=True):
+        for param, offset in zip(members, zero.round_robin_bit16_offsets[group], strict=True):
             split = spread(param, Split(param.numel(), master.numel(), offset + first * master.numel()))
-            self.shards[param] = Shard(split, shape_of(param), master.data[split.within_part(ranks.rank())])
-        size, recycles = sum(map(Tensor.numel, zero.params_in_partition[0])), own.is_cpu and not zero.cpu_offload
-        self._recycler = Recycler(size, zero.dtype, own.device) if recycles and zero.contiguous_gradients else None
-        self._homes = {param: param.data for param in self.shards}
-        self._no_gradients = SimpleNamespace(flat_partition=master.new_zeros(1).expand_as(master))
+            yield param, Shard(split, shape_of(param), master.data[split.within_part(ranks.rank())])
 
     @override
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
-        return list(self.shards)
+        return [param for master in stepped for param in self._members[master]]
 
     @override
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
@@ -77,7 +89,12 @@ class Flat(Layout):
 
     def _send(self, param: Tensor) -> None:
         super().include(param)
-        self._process(param, 0)
+        self._process(param, self.group_of[param])
+
+    @override
+    def before_exchange(self) -> None:
+        if self._ordering and not self.zero._coalesce_grad_reduction:
+            self._ordering.pace()
 
     @override
     def after_backward(self) -> None:
@@ -96,9 +113,10 @@ class Flat(Layout):
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
-        zero = self.zero
-        owned = dict(zip(zero.params_in_partition[0], zero.all_grad_tensors[0], strict=True))
-        zero.all_grad_tensors[0] = zero.averaged_gradients[0] = None
+        zero, owned = self.zero, dict[Tensor, Tensor]()
+        for group, members in enumerate(zero.params_in_partition):
+            owned.update(zip(members, zero.all_grad_tensors[group], strict=True))
+            zero.all_grad_tensors[group] = zero.averaged_gradients[group] = None
         zero._coalesce_grad_reduction = True
         return {param: self._own_part(param, owned.get(param)) for param in params}
 
@@ -117,7 +135,7 @@ class Flat(Layout):
 
     @override
     def step(self) -> None:
-        self.zero.averaged_gradients[0] = self._no_gradients
+        self.zero.averaged_gradients.update(enumerate(self._no_gradients))
         super().step()
 
     @override

@@ -17,6 +17,10 @@ from dszero.errors import some
 _PINNED = -1
 """Stands among the ids of the modules that use a parameter."""
 _FORWARD, _BACKWARD, _REDUCING = "uses {}", "runs the backward of {}", "has a gradient for {}"
+_ADVICE = (
+    "At stage 3, every rank must use the same ones in the same order. Name the module that chooses between them in "
+    "deepspeed.zero_optimization.leaf_module, or use stage 2."
+)
 
 
 class Gathering:
@@ -42,7 +46,7 @@ class Gathering:
         name_of |= {id(module): some(names, 3) for module in root.modules() if (names := _gathers(module, name_of))}
         events = [(doing, key) for doing in (_FORWARD, _BACKWARD, _REDUCING) for key in name_of]
         self._events = {event: number for number, event in enumerate(events, 1)}
-        self._lockstep = Lockstep(["ends its step", *(doing.format(name_of[key]) for doing, key in events)])
+        self._lockstep = Lockstep(["ends its step", *(doing.format(name_of[key]) for doing, key in events)], _ADVICE)
 
         def announce(owner: Any, method: str, doing: str, is_idle: Callable[[Any], bool]) -> None:
             def run(subject: Any, action: Callable[[Any], None] = getattr(owner, method)) -> None:  # noqa: B008

@@ -12,11 +12,15 @@ class Ordering:
 
     Once two backwards in a row were alike, that order is theirs, at no cost. Until then the ranks compare each bucket
     before it goes. If they differ, the rest waits for the end of the backward, and takes memory as at stage 1.
+
+    With experts, a rank that sends by itself could miss the others, which wait for its tokens. So the order `is_paced`:
+    gradients go only at an exchange, to which all ranks come together.
     """
 
-    def __init__(self, params: Sequence[Tensor], bucket: int, send: Callable[[Tensor], None]) -> None:
+    def __init__(self, params: Sequence[Tensor], bucket: int, send: Callable[[Tensor], None], is_paced: bool) -> None:
         """`send` reduces a parameter's gradient, or zeros if it has none."""
         self._numbers, self._bucket, self._send = {param: number for number, param in enumerate(params)}, bucket, send
+        self._is_paced = is_paced
         self._latest: tuple[int, ...] | None = None
         self._expected: list[Tensor] | None = None
         self.begin()
@@ -35,11 +39,14 @@ class Ordering:
             if self._expected is None:
                 self._waiting.append(param)
                 self._waiting_size += param.numel()
-                if self._waiting_size >= self._bucket:
+                if self._waiting_size >= self._bucket and not self._is_paced:
                     self._compare_and_send()
             else:
                 while len(self.sent) < len(self._expected) and self._expected[len(self.sent)] in self._arrived:
                     self._hand_over(self._expected[len(self.sent)])
+
+    def pace(self) -> None:
+        self._compare_and_send()
 
     def finish(self) -> None:
         """Catch up with the other ranks. What is not in `sent` then is the same on all."""
@@ -52,7 +59,7 @@ class Ordering:
     def learn(self, was_alike: bool) -> None:
         """`was_alike` says whether all ranks had the same gradients in the same order."""
         order = tuple(map(self._numbers.__getitem__, self._arrived)) if was_alike else None
-        self._expected = list(self._arrived) if was_alike and order == self._latest else None
+        self._expected = list(self._arrived) if was_alike and order == self._latest and not self._is_paced else None
         self._latest = order
 
     def _compare_and_send(self, is_last: bool = False) -> None:

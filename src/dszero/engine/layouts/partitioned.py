@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.engine import absent, partition, ranks
+from dszero.engine.expert.groups import mark_for_partitioning
 from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
 from dszero.engine.layouts.gathering import Gathering
 from dszero.engine.tensor.unit import ModelParallelUnit
@@ -53,6 +54,7 @@ class Partitioned(Layout):
                 make_whole(param)
                 absent.unguard(param)
                 param.data = param.data.contiguous()
+                mark_for_partitioning(param)
                 init._convert_to_zero_parameters([param])
             if partition.is_partitioned(param):
                 param.ds_tensor.data = param.ds_tensor.data.to("cpu" if is_offloaded else device, param.dtype)

@@ -80,7 +80,7 @@ class OffloadedEngine(Engine):
     @override
     def _take_gradients(self) -> dict[Tensor, Tensor]:
         held = super()._take_gradients()
-        return {p: gradient.clone() for p, gradient in held.items()} if isinstance(self.layout, OffloadedFlat) else held
+        return held if isinstance(self.layout, OffloadedPartitioned) else {p: each.clone() for p, each in held.items()}
 
     @override
     def step(self, optimizer: Optimizer, gradients: dict[Tensor, Tensor], **kwargs: Any) -> None:

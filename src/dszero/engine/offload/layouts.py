@@ -14,7 +14,7 @@ from dszero.engine.offload.swap import SMALLEST_BYTES, Loan, Swap
 
 
 class OffloadedFlat(Flat):
-    """The engine copies each reduced gradient to one fp32 buffer on the host, and overwrites it in each backward."""
+    """The engine copies each reduced gradient to an fp32 buffer on the host, and overwrites it in each backward."""
 
     reuses_gradient_memory = True
 
@@ -29,9 +29,9 @@ class OffloadedFlat(Flat):
             "reset_cpu_buffers",
         ):
             setattr(zero, name, lambda *_: None)
-        buffer = zero.single_partition_of_fp32_groups[0].grad
+        buffers = {param: zero.single_partition_of_fp32_groups[group].grad for param, group in self.group_of.items()}
         splits = {param: shard.split for param, shard in self.shards.items() if shard.split}
-        self._gradients = {param: buffer[split.within_part(ranks.rank())] for param, split in splits.items()}
+        self._gradients = {param: buffers[param][split.within_part(ranks.rank())] for param, split in splits.items()}
 
     @override
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:

@@ -1,15 +1,15 @@
 """Which layers are divided, and along which dimension: by the module's `tensor_plan`, or by Hugging Face's own."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
-from dszero.engine import divided, keepers, partition
+from dszero.engine import partition
 from dszero.engine.blocks import is_from_hugging_face, outermost
-from dszero.engine.cut import Cut, cut_of
+from dszero.engine.cut import Cut
 from dszero.engine.mesh import Mesh
 from dszero.errors import ConfigError, raise_problems, some
 
@@ -101,22 +101,13 @@ class Plan:
         dimension = 0 if style in (COLUMN, HEAD) else 1 if style == ROW and len(shape) == 2 else None
         return Cut(self.mesh, shape, dimension, self.sections.get(owner, 1))
 
-    def place_weights(self, may_stay_partitioned: bool, agree: Callable[[Tensor], None]) -> None:
-        """Leave each rank its pieces, one weight at a time. `agree` makes a whole one the same on all ranks."""
-        for owner in self.module.modules():
-            for param in owner.parameters(recurse=False):
-                cut = self.cut(owner, param)
-                if cut_of(param) != cut or (partition.is_partitioned(param) and not may_stay_partitioned):
-                    keepers.make_whole(nn.ParameterList([param]))
-                    agree(param)
-                    divided.place(param, cut)
-        divided.protect(self.module)
+    def cuts(self) -> dict[Tensor, Cut]:
+        return {param: self.cut(owner, param) for owner in self.module.modules() for param in owner.parameters(False)}
 
-    def describe(self) -> str:
-        sizes = {param: partition.shape_of(param).numel() for param in self.module.parameters()}
-        share = sum(size for param, size in sizes.items() if divided.is_divided(param)) / sum(sizes.values())
-        count = sum(style != SHARED for style in self.styles.values())
-        return f"{count} layers are divided, with {share:.0%} of the parameters"
+    @property
+    def layers(self) -> list[nn.Module]:
+        """Those that are divided."""
+        return [layer for layer, style in self.styles.items() if style != SHARED]
 
 
 def _matching(module: nn.Module, pattern: str) -> list[tuple[str, nn.Module]]:

@@ -15,7 +15,7 @@ class ModelParallelUnit:
 
     @classmethod
     def of(cls, module: nn.Module) -> "ModelParallelUnit | None":
-        return next((cls(cut.mesh) for cut in map(cut_of, module.parameters()) if cut), None)
+        return next((cls(cut.mesh) for cut in map(cut_of, module.parameters()) if cut and cut.mesh.tensor > 1), None)
 
     def get_data_parallel_group(self) -> ProcessGroup:
         return self._replicas

@@ -12,7 +12,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from typing_extensions import override
@@ -73,13 +72,13 @@ class PipelineRun(Run):
             self.plan.share_buffers()
 
     @override
-    def _announce_layout(self, facts: Facts) -> None:
+    def _describe_layout(self, facts: Facts) -> list[str]:
         stages, count = self.mesh.stages, micro_batch_count(self.settings.pipeline, facts.batch_size)
         head = (
             f"pipeline of {stages} stages, {facts.ranks} replica{'s' * (facts.ranks > 1)}, {count} "
             f"micro-batch{'es' * (count > 1)}, expected bubble {bubble(stages, count):.0%}"
         )
-        rank_zero_info("dszero: " + "\ndszero:   ".join([head, *self.plan.describe()]))
+        return ["\ndszero:   ".join([head, *self.plan.describe()])]
 
     @override
     def _parameters_here(self) -> list[nn.Parameter]:

@@ -20,6 +20,7 @@ from dszero.config.memory_plan import MemoryPlan
 from dszero.config.settings import Settings
 from dszero.engine import capacity, keepers, ranks
 from dszero.engine.draws import own_generators
+from dszero.engine.mesh import Mesh
 from dszero.engine.offload.swap import folder_problem
 from dszero.engine.sharded_tensor import local
 from dszero.errors import ConfigError
@@ -41,8 +42,9 @@ def choose(trainer: Trainer, settings: Settings) -> Settings:
             raise ConfigError(f"offload.nvme_path={path}: {problem}.")
         if ranks.rank() == 0:
             on_gpu, module = not machine.is_host_the_device, trainer.lightning_module
+            mesh = Mesh.of(settings.parallel, trainer.world_size)
             profile, notes = profile_of(
-                module, batch, trainer.precision, trainer.accumulate_grad_batches, on_gpu, settings.parallel, training
+                module, batch, trainer.precision, trainer.accumulate_grad_batches, on_gpu, mesh, training
             )
             plan = MemoryPlan(profile, machine, notes, lambda each: _adapted(each, settings, trainer, training))
             choice = plan.require_best().choice

@@ -1,6 +1,7 @@
 """Turns a weightless copy of the module, and its batch, into one rank's share under the `parallel` setting."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,32 +9,78 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from dszero.engine.blocks import decoder_blocks
+from dszero.engine.cut import Cut
+from dszero.engine.expert.layers import running_divided
+from dszero.engine.expert.plan import ExpertPlan
 from dszero.engine.mesh import Mesh
 from dszero.engine.sequence.decoder import decoders_in, sequence_problems
-from dszero.engine.tensor.plan import HEAD, SHARED, Plan
+from dszero.engine.tensor.plan import HEAD, Plan
 from dszero.errors import raise_problems
 
 _ALL_REDUCE = 2
 _ALL_TO_ALLS_A_BLOCK = 8
 """Queries, keys, values and the result, in the forward and the backward."""
+_TRIPS_A_LAYER = 4
 
 
-def keep_pieces(copy: nn.Module, size: int, make: Callable[[torch.Size, torch.dtype], Tensor]) -> int:
-    """Returns how many times a step sends as much as a block's output."""
-    plan = Plan.of(copy, Mesh(1, size, 0, tensor=size))
-    for layer, style in plan.styles.items():
-        if style == HEAD:
-            layer.register_forward_hook(lambda _, __, output: torch.cat([output] * size, -1))
-        for name, param in list(layer.named_parameters(recurse=False)):
-            piece = make(plan.cut(layer, param).piece_shape, param.dtype)
-            setattr(layer, name, nn.Parameter(piece, param.requires_grad))
-    return _ALL_REDUCE * sum(style != SHARED for style in plan.styles.values())
+class Share:
+    """Of the first rank. Its experts are taken to get their fair part of the tokens."""
+
+    def __init__(
+        self, copy: nn.Module, mesh: Mesh, make: Callable[[torch.Size, torch.dtype], Tensor], scope: ExitStack
+    ) -> None:
+        self.exchanges, self.can_be_gathered = 0, True
+        """How many times a step sends as much as a block's output."""
+        self.experts: list[Tensor] = []
+        self._mesh, self._make, self._routed = mesh, make, dict[nn.Module, int]()
+        if mesh.tensor > 1:
+            self._divide_layers(copy)
+        if mesh.expert > 1:
+            self._divide_experts(copy, scope)
+        if mesh.sequence > 1:
+            raise_problems(sequence_problems(copy, mesh.sequence))
+            self.exchanges = _ALL_TO_ALLS_A_BLOCK * sum(len(decoder_blocks(each) or ()) for each in decoders_in(copy))
+
+    @property
+    def routed(self) -> int:
+        """Once a step has been traced."""
+        return _TRIPS_A_LAYER * sum(self._routed.values())
+
+    def of_batch(self, batch: Any) -> Any:
+        size = self._mesh.sequence
+        return apply_to_collection(batch, Tensor, lambda each: each.chunk(size, 1)[0] if each.ndim > 1 else each)
+
+    def _divide_layers(self, copy: nn.Module) -> None:
+        plan, size = Plan.of(copy, self._mesh), self._mesh.tensor
+        for head in (layer for layer, style in plan.styles.items() if style == HEAD):
+            head.register_forward_hook(lambda _, __, output: torch.cat([output] * size, -1))
+        self._keep_pieces(copy, plan.cuts())
+        self.exchanges = _ALL_REDUCE * len(plan.layers)
+
+    def _divide_experts(self, copy: nn.Module, scope: ExitStack) -> None:
+        plan = ExpertPlan.of(copy, self._mesh)
+        scope.enter_context(running_divided(plan, lambda *trip: _EvenTrip(self._mesh.expert, self._routed, *trip)))
+        self.experts, self.can_be_gathered = self._keep_pieces(copy, plan.cuts()), plan.can_be_gathered
+
+    def _keep_pieces(self, copy: nn.Module, cuts: dict[Tensor, Cut]) -> list[Tensor]:
+        pieces = {
+            param: nn.Parameter(self._make(cut.piece_shape, param.dtype), param.requires_grad)
+            for param, cut in cuts.items()
+            if cut.divides
+        }
+        for owner in copy.modules():
+            owner._parameters.update({name: pieces[p] for name, p in owner._parameters.items() if p in pieces})
+        return list(pieces.values())
 
 
-def sequence_exchanges(copy: nn.Module, size: int) -> int:
-    raise_problems(sequence_problems(copy, size))
-    return _ALL_TO_ALLS_A_BLOCK * sum(len(decoder_blocks(model) or ()) for model in decoders_in(copy))
+class _EvenTrip:
+    def __init__(self, ranks: int, routed: dict[nn.Module, int], experts: nn.Module, counts: Tensor, rows: int) -> None:
+        self.arrivals, self.counts = [rows // ranks] * ranks, counts.view(ranks, -1)
+        self._routed, self._experts = routed, experts
 
+    def out(self, rows: Tensor) -> Tensor:
+        self._routed[self._experts] = rows.nbytes
+        return rows.clone()
 
-def part_of(batch: Any, size: int) -> Any:
-    return apply_to_collection(batch, Tensor, lambda each: each.chunk(size, 1)[0] if each.ndim > 1 else each)
+    def back(self, rows: Tensor) -> Tensor:
+        return rows.clone()

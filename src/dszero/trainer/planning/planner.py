@@ -54,8 +54,8 @@ def plan(
         host_memory=(host_memory, _SIZE),
         disk=(disk, _SIZE),
     )
-    parts = parse_settings({"parallel": parallel}).parallel
-    raise_problems(Mesh(1, devices, 0, parts.sequence, parts.tensor).problems())
+    mesh = Mesh.of(parse_settings({"parallel": parallel}).parallel, devices)
+    raise_problems(mesh.problems())
     device, host = parse_bytes(device_memory), parse_bytes(host_memory)
     is_cpu = device is None and not torch.cuda.is_available()
     if device is None:
@@ -69,7 +69,7 @@ def plan(
         if not list(module.parameters()) and not is_overridden("configure_model", module):
             module.setup("fit")
         module.configure_model()
-    profile, notes = profile_of(module, batch, precision, accumulate_grad_batches, not is_cpu, parts)
+    profile, notes = profile_of(module, batch, precision, accumulate_grad_batches, not is_cpu, mesh)
     if host is None:
         notes = (*notes, "The host's memory is not given, so it is taken to suffice.")
     return MemoryPlan(profile, machine, notes)

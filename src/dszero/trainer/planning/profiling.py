@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
@@ -25,12 +25,15 @@ from dszero.config.resolve import PERSISTENCE_THRESHOLD
 from dszero.engine.blocks import repeated_blocks
 from dszero.engine.draws import own_generators
 from dszero.engine.gradients import parameters_of
+from dszero.engine.mesh import Mesh
+from dszero.engine.partition import shape_of
 from dszero.engine.pipeline.layers import layers_of, parameters_in
 from dszero.engine.probe import Probes
 from dszero.errors import ConfigError, DSZeroError
-from dszero.trainer.facts import HALF_DTYPES, weight_bytes
+from dszero.trainer.facts import HALF_DTYPES
+from dszero.trainer.footprint import state_bytes
 from dszero.trainer.pipeline.batches import rows_of
-from dszero.trainer.planning.parallel import keep_pieces, part_of, sequence_exchanges
+from dszero.trainer.planning.parallel import Share
 from dszero.trainer.planning.tracing import trace
 from dszero.trainer.planning.weightless import outline
 from dszero.trainer.recomputing import recomputing
@@ -47,7 +50,7 @@ def profile_of(
     precision: str,
     accumulation: int,
     on_gpu: bool,
-    parallel: ParallelConfig,
+    mesh: Mesh,
     training: bool = True,
 ) -> tuple[Profile, tuple[str, ...]]:
     """With notes on what could not be found out. `module` may be whole, sharded or on the meta device."""
@@ -57,12 +60,14 @@ def profile_of(
         with fake:
             return torch.empty(shape, dtype=half if half and dtype.is_floating_point else dtype, device="cpu")
 
-    with _quietly(), own_generators(_HOST):
+    with _quietly(), own_generators(_HOST), ExitStack() as scope:
         copy = outline(module, make)
         copy.log, copy._trainer = lambda *_, **__: None, idle_trainer()  # type: ignore[method-assign]
-        exchanges = keep_pieces(copy, parallel.tensor, make) if parallel.tensor > 1 else 0
-        if parallel.sequence > 1:
-            exchanges, batch = sequence_exchanges(copy, parallel.sequence), part_of(batch, parallel.sequence)
+        share = Share(copy, mesh, make, scope)
+        if mesh.expert > 1:
+            notes.append("The activations are those of a router that gives each rank equally many tokens.")
+        if mesh.sequence > 1:
+            batch = share.of_batch(batch)
             notes.append(
                 "The activations are those of a step that passes its labels to the model, and reads no logits."
             )
@@ -70,7 +75,6 @@ def profile_of(
         if not params:
             raise ConfigError(f"{type(module).__name__} has no parameters to plan for. Build them in configure_model.")
         slots, is_by_element = _optimizer_slots(copy, notes) if training else ({}, True)
-        trained = [param for param in params if param.requires_grad and training]
         activations, layers = {}, list[int]()
         with fake:
             with suppress(DSZeroError):
@@ -78,19 +82,27 @@ def profile_of(
             if training:
                 batch = apply_to_collection(batch, Tensor, lambda each: make(each.shape, each.dtype))
                 activations = _activations(copy, batch, precision, on_gpu, notes)
-    optimizer = sum(4 * p.numel() * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained)
+
+    def state_of(some: Sequence[Tensor]) -> StateBytes:
+        state = state_bytes({param: param.numel() for param in some}, slots)
+        return state if training else StateBytes(state.weights, 0, 0)
+
     sizes = [param.numel() for param in params]
     profile = Profile(
-        state=StateBytes(weight_bytes(params), weight_bytes(trained), optimizer),
+        state=state_of(params),
         parameters=sum(sizes),
         largest=max(sizes, default=0),
         small=sum(size for size in sizes if size <= PERSISTENCE_THRESHOLD),
         buffers=sum(buffer.nbytes for buffer in copy.buffers()),
         activations=activations,
         has_blocks=bool(blocks) and training,
-        layers=tuple(layers) if module.automatic_optimization and not exchanges else (),
-        parallel=parallel,
-        exchanges=exchanges,
+        layers=tuple(layers) if module.automatic_optimization and mesh.parts * mesh.expert == 1 else (),
+        parallel=ParallelConfig(tensor=mesh.tensor, expert=mesh.expert, sequence=mesh.sequence),
+        exchanges=share.exchanges,
+        experts=state_of(share.experts),
+        routed=share.routed,
+        can_be_gathered=share.can_be_gathered,
+        elsewhere=sum(shape_of(param).numel() for param in module.parameters()) - sum(sizes),
         rows=rows_of(batch, is_split=False),
         accumulation=accumulation,
         is_by_element=is_by_element,

@@ -1,0 +1,105 @@
+"""The forward of a module whose experts are divided. The model's own code routes the tokens and runs the experts.
+
+AutoEP would put a router and weights of its own in their place, and DeepSpeed's `MoE` needs equal batches.
+"""
+
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dszero.engine import divided
+from dszero.engine.expert.exchange import Trip
+from dszero.engine.expert.plan import ExpertPlan, is_listed
+from dszero.engine.patching import method_replaced, method_wrapped
+from dszero.errors import ShardError
+
+StartTrip = Callable[[nn.Module, Tensor, int], Trip]
+
+
+@contextmanager
+def running_divided(plan: ExpertPlan, start_trip: StartTrip) -> Iterator[None]:
+    cuts = plan.cuts()
+    with ExitStack() as scope:
+        for experts, name in plan.layers.items():
+            kind = _Listed if is_listed(experts) else _Stacked
+            weights = [param for param in experts.parameters() if param in cuts]
+            forward = kind(experts, name, weights, plan, start_trip)
+            scope.enter_context(method_wrapped(experts, "forward", torch.compiler.disable(forward.run)))
+            # A checkpoint inside an expert calls these again in the backward.
+            for part in forward.own.modules() if isinstance(forward, _Listed) else ():
+                if not isinstance(part, nn.ModuleList):
+                    scope.enter_context(method_wrapped(part, "forward", _on_pieces))
+        yield
+
+
+def _on_pieces(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Past the guard that shows the user's code whole shapes."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return forward(*args, **kwargs)
+
+
+class _Divided(ABC):
+    def __init__(self, experts: Any, name: str, weights: list[Any], plan: ExpertPlan, start_trip: StartTrip) -> None:
+        self._experts, self._name, self._weights = experts, name, weights
+        self._mesh, self._start_trip = plan.mesh, functools.partial(start_trip, experts)
+
+    def run(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        held = set(map(divided.is_held, self._weights))
+        if held == {True}:
+            return forward(*args, **kwargs)
+        if True in held:
+            raise ShardError(f"Some weights of {self._name} are gathered, and some are not. Gather the whole module.")
+        return self._in_pieces(forward, *(inspect.signature(forward).bind(*args, **kwargs).args if kwargs else args))
+
+    @abstractmethod
+    def _in_pieces(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor: ...
+
+
+class _Stacked(_Divided):
+    def _in_pieces(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor:
+        tokens, choices, scores = args
+        chosen = choices.reshape(-1)
+        counts = chosen.new_zeros(self._experts.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
+        trip, order = self._start_trip(counts, len(chosen)), chosen.argsort(stable=True)
+        returned = trip.back(self._run_own(forward, trip.out(tokens[order // choices.shape[-1]]), trip.counts))
+        results = torch.empty_like(returned).index_copy_(0, order, returned).unflatten(0, choices.shape)
+        return (results * scores.unsqueeze(-1)).sum(1).to(tokens.dtype)
+
+    def _run_own(self, forward: Callable[..., Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+        (ranks, own), arrived = counts.shape, len(rows)
+        choices = torch.arange(own, device=rows.device).repeat(ranks)
+        if arrived:
+            choices = choices.repeat_interleave(counts.flatten(), output_size=arrived)
+        else:  # The backward must come through here all the same.
+            rows, choices = nn.functional.pad(rows, (0, 0, 0, 1)), choices[:1]
+        with method_replaced(self._experts, "num_experts", own):
+            results = _on_pieces(forward, rows, choices[:, None], rows.new_ones(len(rows), 1))
+        return results if arrived else results[:0]
+
+
+class _Listed(_Divided):
+    @functools.cached_property
+    def own(self) -> nn.ModuleList:
+        count = len(self._experts.deepspeed_experts) // self._mesh.expert
+        return self._experts.deepspeed_experts[self._mesh.piece * count :][:count]
+
+    def _in_pieces(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor:
+        """Each expert gets as many rows from a rank: its capacity, which follows from that rank's batch."""
+        (slots,), own = args, self.own
+        _, count, capacity, _ = slots.shape
+        trip = self._start_trip(torch.full((count,), capacity, device=slots.device), count * capacity)
+        capacities = [rows // len(own) for rows in trip.arrivals]
+        parts = trip.out(slots.flatten(0, 2)).split(trip.arrivals)
+        inputs = torch.cat([part.unflatten(0, (len(own), n)) for part, n in zip(parts, capacities, strict=True)], 1)
+        outputs = [_on_pieces(expert, rows[None, None]) for expert, rows in zip(own, inputs.unbind(), strict=True)]
+        results = torch.cat([each[0] if isinstance(each, tuple) else each for each in outputs], 1)[0]
+        results = torch.cat([part.flatten(0, 1) for part in results.split(capacities, 1)])
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights):
+            results.requires_grad_()  # This rank's experts may be frozen, while another's need its gradients.
+        return trip.back(results).unflatten(0, (1, count, capacity))

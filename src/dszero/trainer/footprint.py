@@ -1,0 +1,70 @@
+"""How many bytes of state a run holds, and where."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+
+from dszero.config.memory import StateBytes, format_bytes
+from dszero.config.settings import Settings
+from dszero.engine.cut import cut_of
+from dszero.engine.gradients import parameters_of
+from dszero.engine.mesh import Mesh
+from dszero.engine.partition import shape_of
+from dszero.engine.probe import Probes
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Once every optimizer has stepped."""
+
+    whole: StateBytes
+    held: StateBytes
+    """By this rank."""
+    places: dict[str, StateBytes]
+    """Of what it holds in this call of the Trainer."""
+    disk: int
+
+    @classmethod
+    def of(
+        cls, trainer: Trainer, settings: Settings, mesh: Mesh, probes: Probes, here: Sequence[nn.Parameter]
+    ) -> "Footprint":
+        """`here` are the parameters of this rank's stage."""
+        slots = {param: probes.slots(each) for each in trainer.optimizers for param in parameters_of(each)}
+        whole = state_bytes({p: shape_of(p).numel() for p in trainer.lightning_module.parameters()}, slots)
+        pieces = {param: cut.piece_shape.numel() for param in here if (cut := cut_of(param))}
+        others = {param: shape_of(param).numel() for param in here if param not in pieces}
+        held = state_bytes(pieces, slots).on_a_rank(settings.stage, mesh.sharers_of_a_piece)
+        held += state_bytes(others, slots).on_a_rank(settings.stage, mesh.ranks_a_stage)
+        training, offload = trainer.state.fn == TrainerFn.FITTING, settings.offload
+        places = (held if training else StateBytes(held.weights, 0, 0)).by_place(offload.optimizer, offload.parameters)
+        # On a device, fp32 weights are their own masters. On disk, those are a copy.
+        is_fp32 = all(param.dtype == torch.float32 for param in here if param.requires_grad)
+        has_copy = training and offload.optimizer == "nvme" and is_fp32
+        return cls(whole, held, places, places["disk"].total + held.gradients * has_copy)
+
+    def describe(self, is_offloaded: bool) -> Iterator[str]:
+        parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(self.held).items())
+        yield f"{format_bytes(self.held.total)} of state a rank ({parts})"
+        if is_offloaded:
+            places = (f"{format_bytes(size.total)} on the {place}" for place, size in self.places.items() if size.total)
+            yield f"of that, {', '.join(places)}"
+
+
+def weight_bytes(params: Iterable[nn.Parameter]) -> int:
+    return sum(shape_of(param).numel() * param.element_size() for param in params)
+
+
+def state_bytes(sizes: Mapping[Any, int], slots: Mapping[Any, int]) -> StateBytes:
+    """For parameters of so many elements, of whose size an optimizer keeps so many tensors."""
+    trained = [param for param in sizes if param.requires_grad]
+    return StateBytes(
+        weights=sum(size * param.element_size() for param, size in sizes.items()),
+        gradients=sum(sizes[param] * param.element_size() for param in trained),
+        optimizer=sum(sizes[p] * 4 * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained),
+    )

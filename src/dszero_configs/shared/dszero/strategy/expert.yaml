@@ -1,0 +1,7 @@
+# @package trainer.strategy
+defaults:
+  - default@_here_
+  - _self_
+
+parallel:
+  expert: 2

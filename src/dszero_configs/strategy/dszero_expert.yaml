@@ -1,0 +1,6 @@
+defaults:
+  - dszero
+  - _self_
+
+parallel:
+  expert: 2
