@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import dszero
 from tests.support.training import DDP, WIDTH, Net, assert_trains_as, fit
@@ -67,17 +68,38 @@ def test_stage_3_names_them(usual, other):
         fit(3, Routed(lambda _, rank: other if rank else usual))
 
 
+class Choice(nn.ModuleList):
+    def forward(self, features, pack=lambda result: result):
+        return pack(self[dist.get_rank() % 2](features))
+
+
+class WithLeaf(Routed):
+    def __init__(self, call):
+        super().__init__(None)
+        self.experts, self.call = Choice(self.experts), call
+        self.experts[0][0], self.experts[0][1] = nn.Linear(WIDTH, 53), nn.Linear(53, WIDTH)
+        if call == "tied to a weight outside":
+            self.experts[0][0].weight = self.hidden.weight
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + CALLS[self.call](self.experts, self.embed(batch[0])).square().mean()
+
+
+CALLS = {
+    "once": lambda leaf, features: leaf(features),
+    "twice": lambda leaf, features: leaf(leaf(features)),
+    "with an input that needs no gradient": lambda leaf, features: leaf(features.detach()),
+    "first without, then with one": lambda leaf, features: leaf(leaf(features.detach())),
+    "by keyword": lambda leaf, features: leaf(features=features),
+    "for a dict": lambda leaf, features: leaf(features, lambda result: {"result": result})["result"],
+    "tied to a weight outside": lambda leaf, features: leaf(features),
+    "recomputed": lambda leaf, features: checkpoint(leaf, features, use_reentrant=False),
+    "recomputed, reentrant": lambda leaf, features: checkpoint(leaf, features, use_reentrant=True),
+}
+LEAF = {"deepspeed": {"zero_optimization": {"leaf_module": {"name_suffixes": ["experts"]}, **SMALL_BUCKETS}}}
+
+
 @pytest.mark.ranks
-def test_stage_3_trains_them_inside_a_leaf_module():
-    class Choice(nn.ModuleList):
-        def forward(self, features):
-            return self[dist.get_rank() % 2](features)
-
-    def make():
-        model = Routed(lambda *_: [0])
-        model.experts = nn.ModuleList([Choice(model.experts)])
-        return model
-
-    assert_trains_as(
-        DDP, 3, make, {"deepspeed": {"zero_optimization": {"leaf_module": {"name_suffixes": ["experts.0"]}}}}
-    )
+@pytest.mark.parametrize("call", CALLS)
+def test_stage_3_trains_them_inside_a_leaf_module(call):
+    assert_trains_as(1 if "reentrant" in call else DDP, 3, lambda: WithLeaf(call), LEAF)

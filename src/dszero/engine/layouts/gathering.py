@@ -29,7 +29,7 @@ class Gathering:
         self._modules = set(root.modules())
         self._paused: list[set[nn.Module]] = []
         self._pinned: dict[Any, None] = {}
-        self._graph_is_kept = False
+        self.graph_is_kept = False
         self._lockstep: Lockstep | None = None
         self._events: dict[tuple[str, int], int] = {}
         self._mend_forward()
@@ -94,8 +94,8 @@ class Gathering:
 
         def gather_and_pin(module: nn.Module) -> None:
             gather(module)
-            self._graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
-            if self._graph_is_kept:
+            self.graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph()
+            if self.graph_is_kept:
                 self._pin_weights_of(module)
 
         self._gatherer.pre_sub_module_backward_function = gather_and_pin
@@ -149,11 +149,11 @@ class Gathering:
             stream.wait_stream(torch.cuda.current_stream())
 
     def before_backward(self) -> None:
-        self._graph_is_kept = False
+        self.graph_is_kept = False
         self._await_writes()
 
     def after_backward(self) -> None:
-        if not self._graph_is_kept:
+        if not self.graph_is_kept:
             self._unpin()
 
     def settle(self) -> None:

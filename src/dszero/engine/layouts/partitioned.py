@@ -12,6 +12,7 @@ from dszero.engine import absent, partition, ranks
 from dszero.engine.expert.groups import mark_for_partitioning
 from dszero.engine.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
 from dszero.engine.layouts.gathering import Gathering
+from dszero.engine.layouts.leaves import LeafReduction
 from dszero.engine.tensor.unit import ModelParallelUnit
 
 _LEFT_ON_MODULES = {
@@ -72,6 +73,7 @@ class Partitioned(Layout):
             return
 
         self._mend_step()
+        self._leaves = None if engine.is_deepcompile_enabled() else LeafReduction(engine.module, zero)
         self._members = dict(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True))
         self._gradients: dict[Tensor, Tensor] = {}
         for master, weight in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
@@ -120,12 +122,16 @@ class Partitioned(Layout):
 
     @override
     def include(self, param: Tensor) -> None:
-        """The ranks have kept in step, and the engine has reduced zeros for what a leaf module did not use."""
+        """Outside leaf modules, the ranks have kept in step."""
+        if self._leaves:
+            self._leaves.include(param)
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
         self.zero._coalesce_grad_reduction = True
         self.gathering.after_backward()
+        if self._leaves:
+            self._leaves.end_backward(self.gathering.graph_is_kept)
         return {param: self._gradients[param] for param in params}
 
     @override
