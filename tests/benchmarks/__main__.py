@@ -69,11 +69,14 @@ def pipeline(ranks, size, stage, _):
 
 def tensor(ranks, size, stage, _):
     yield "step / the bare engine's with AutoTP", parallel.step_ratio(ranks, "tensor", size, stage), 1.05
-    yield (
-        "a rank's divided weights / the whole ones",
-        max(ranks.run(parallel.share_of_divided_weights, size, stage)),
-        0.55,
-    )
+    shares = ranks.run(parallel.share_of_divided_weights, "tensor", size, stage)
+    yield "a rank's divided weights / the whole ones", max(shares), 0.55
+
+
+def expert(ranks, size, stage, _):
+    yield "step / the bare engine's with AutoEP", parallel.step_ratio(ranks, "expert", size, stage), 1.05
+    shares = ranks.run(parallel.share_of_divided_weights, "expert", size, stage)
+    yield "a rank's experts / all of them", max(shares), 0.55
 
 
 def sequence(ranks, size, stage, _):
@@ -114,6 +117,7 @@ PARTS = {
         callbacks,
         pipeline,
         tensor,
+        expert,
         sequence,
         compiled,
         plan,
@@ -155,7 +159,7 @@ if __name__ == "__main__":
     elif arguments.part:
         if arguments.part == "scaling":
             arguments.sizes = ["3M"]
-        if arguments.part in ("tensor", "sequence"):
+        if arguments.part in ("tensor", "expert", "sequence"):
             arguments.sizes = ["12M"]
         if arguments.part == "construction":
             arguments.sizes, arguments.stages, arguments.ranks = ["500M"], [3], 4

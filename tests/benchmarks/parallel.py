@@ -1,4 +1,4 @@
-"""What the benchmark measures of tensor and sequence parallelism, on each rank."""
+"""What the benchmark measures of tensor, expert and sequence parallelism, on each rank."""
 
 import contextlib
 import io
@@ -12,35 +12,45 @@ import torch.nn.functional as F
 import dszero
 from dszero.engine.runtime import starting
 from tests.benchmarks.measures import now, on_gpu, seconds
-from tests.benchmarks.planning import Llama
+from tests.benchmarks.planning import Llama, Mixtral
 from tests.support.training import ALONE, device, fit, hooks
 
 STEPS, TURNS = 14, 2
 
 
-def batches(steps):
-    return torch.randint(256, (steps, 1, 4096 if on_gpu() else 256), generator=torch.Generator().manual_seed(0))
+def batches(axis, steps):
+    generator = torch.Generator().manual_seed(dist.get_rank() * (axis == "expert"))
+    return torch.randint(256, (steps, 1, 4096 if on_gpu() else 256), generator=generator)
 
 
-def train(axis, size, stage, data, callback):
+def model_for(axis, size):
+    return (Mixtral if axis == "expert" else Llama)(size)
+
+
+def train(axis, size, stage, steps, callback):
     settings = {"parallel": {axis: dist.get_world_size()}}
-    return fit(stage, Llama(size), settings, data=data, max_epochs=1, limit_val_batches=0, callbacks=[callback])
+    model, data = model_for(axis, size), batches(axis, steps)
+    return fit(stage, model, settings, data=data, max_epochs=1, limit_val_batches=0, callbacks=[callback])
 
 
 def our_times(axis, size, stage):
     ends = []
-    model = train(axis, size, stage, batches(STEPS + 1), hooks(on_train_batch_end=lambda *_: ends.append(now())))
+    model = train(axis, size, stage, STEPS + 1, hooks(on_train_batch_end=lambda *_: ends.append(now())))
     return [later - earlier for earlier, later in itertools.pairwise(ends)], model.trainer.strategy.deepspeed_config
 
 
 def bare_times(axis, size, config):
-    """DeepSpeed's own AutoTP or Ulysses. They change the process for good, so it runs nothing else."""
-    module, ranks, unit = Llama(size), dist.get_world_size(), None
+    """DeepSpeed's own AutoTP, AutoEP or Ulysses. They change the process for good, so it runs nothing else."""
+    module, ranks, unit = model_for(axis, size), dist.get_world_size(), None
     config, optimizer = {key: value for key, value in config.items() if key != "train_batch_size"}, None
+    adam = {"type": "AdamW", "params": {"torch_adam": True, "fused": True}}
     with starting(device(), config) as deepspeed, contextlib.redirect_stdout(io.StringIO()):
         if axis == "tensor":
             config["tensor_parallel"] = {"autotp_size": ranks}
-            config["optimizer"] = {"type": "AdamW", "params": {"torch_adam": True, "fused": True}}
+            config["optimizer"] = adam
+        elif axis == "expert":
+            config["expert_parallel"] = {"enabled": True, "autoep_size": ranks, "use_grouped_mm": on_gpu()}
+            config["optimizer"] = adam
         else:
             from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 
@@ -58,7 +68,7 @@ def bare_times(axis, size, config):
         engine.backward(engine(**inputs, use_cache=False).loss)
         engine.step()
 
-    return [seconds(lambda tokens=tokens: step(tokens.to(device()))) for tokens in batches(STEPS + 1)][1:]
+    return [seconds(lambda tokens=tokens: step(tokens.to(device()))) for tokens in batches(axis, STEPS + 1)][1:]
 
 
 def step_ratio(ranks, axis, size, stage):
@@ -73,14 +83,15 @@ def step_ratio(ranks, axis, size, stage):
     return statistics.median(ours) / statistics.median(bare)
 
 
-def share_of_divided_weights(size, stage):
+def share_of_divided_weights(axis, size, stage):
     def look(trainer, module, *_):
         layers = [each for each in module.model.model.layers.modules() if isinstance(each, torch.nn.Linear)]
+        layers = [block.mlp.experts for block in module.model.model.layers] if axis == "expert" else layers
         held = dszero.tensors.state_bytes(torch.nn.ModuleList(layers), [])["weights"]
-        shares.append(held / sum(layer.weight.nbytes for layer in layers))
+        shares.append(held / sum(weight.nbytes for layer in layers for weight in layer.parameters()))
 
     shares = []
-    train("tensor", size, stage, batches(1), hooks(on_train_batch_end=look))
+    train(axis, size, stage, 1, hooks(on_train_batch_end=look))
     return shares[0]
 
 
@@ -99,7 +110,7 @@ def share_of_activations(size, stage):
         callback = hooks(
             on_train_batch_start=lambda *_: scope.__enter__(), on_before_backward=lambda *_: scope.__exit__()
         )
-        train("sequence", size, stage, batches(1), callback)
+        train("sequence", size, stage, 1, callback)
         return sum(sizes.values())
 
     return kept(stage) / kept(ALONE)

@@ -27,6 +27,15 @@ class Llama(Decoder):
         return self.model(input_ids=batch, labels=batch, use_cache=False).loss
 
 
+class Mixtral(Llama):
+    """Of about the same size, with eight experts a layer."""
+
+    def __init__(self, size):
+        sizes = LLAMAS[size] | {"intermediate_size": LLAMAS[size]["hidden_size"], "num_local_experts": 8}
+        sizes |= {"num_hidden_layers": sizes["num_hidden_layers"] // 2}
+        Decoder.__init__(self, tiny("mixtral", **sizes, tie_word_embeddings=False))
+
+
 FAMILIES = {"GPT": lambda size: GPT(**SIZES[size], context=128), "Llama": Llama}
 
 
@@ -36,6 +45,7 @@ def predicted_and_measured(make, stage, precision, shape=(4, 128), settings=None
     data, live, measured = torch.randint(256, (2, *shape)), LiveBytes(), {}
     options = {"devices": dist.get_world_size(), "precision": precision, "device_memory": "1TB" if on_gpu() else None}
     arguments = {"stage": stage, **(settings or {})}
+    options["parallel"] = arguments.pop("parallel", None)
     (predicted,) = (
         each for each in dszero.plan(make(), data[0], **options).candidates if each.choice.arguments() == arguments
     )

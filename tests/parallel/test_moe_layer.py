@@ -45,7 +45,9 @@ class Sparse(L.LightningModule):
         for layer in self.layers:
             output, loss, _ = layer(features)
             features, balance = features + output, balance + 0.1 * loss
-        return F.cross_entropy(self.head(features).flatten(0, 1).float(), batch.input_ids.roll(1, 1).flatten()) + balance
+        return (
+            F.cross_entropy(self.head(features).flatten(0, 1).float(), batch.input_ids.roll(1, 1).flatten()) + balance
+        )
 
     def validation_step(self, batch):
         self.log("loss", self.training_step(batch), sync_dist=True, batch_size=1)
@@ -151,8 +153,10 @@ def test_the_planner_predicts_its_state_and_leaves_out_stage_3():
     held, options = [], {"devices": dist.get_world_size(), "device_memory": "1GiB", "parallel": {"expert": 2}}
     candidates = dszero.plan(Sparse(), parallel.batches(1)[0], **options).candidates
     train(2, Sparse(), window=1, callbacks=[hooks(on_train_batch_end=look)])
-    assert candidates[2].weights + candidates[2].gradients + candidates[2].optimizer == pytest.approx(held[-1], rel=0.05)
-    assert max(each.settings["stage"] for each in candidates) == 2
+    assert candidates[2].weights + candidates[2].gradients + candidates[2].optimizer == pytest.approx(
+        held[-1], rel=0.05
+    )
+    assert max(each.choice.stage for each in candidates) == 2
 
 
 REFUSED = {

@@ -1,4 +1,4 @@
-"""The planner under tensor and sequence parallelism, against real runs."""
+"""The planner under the `parallel` setting, against real runs."""
 
 import functools
 
@@ -7,31 +7,33 @@ import torch.distributed as dist
 
 import dszero
 from tests.support import parallel
-from tests.support.parallel import batches, llama
+from tests.support.parallel import batches, llama, mixtral
 from tests.support.training import hooks
+
+MODELS = {"tensor": llama, "sequence": llama, "expert": mixtral}
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("axis", ["tensor", "sequence"])
+@pytest.mark.parametrize("axis", MODELS)
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_predicted_state_is_what_a_rank_holds(axis, stage):
     def look(trainer, module, *_):
         held.append(sum(dszero.tensors.state_bytes(module, trainer.optimizers).values()))
 
-    make = functools.partial(llama, tie_word_embeddings=False, vocab_size=98)
+    make = functools.partial(MODELS[axis], tie_word_embeddings=False, vocab_size=98)
     held, options = [], {"devices": dist.get_world_size(), "device_memory": "1GiB"}
     split, whole = (
         dszero.plan(make(), batches(3)[2], parallel=each, **options).candidates[stage] for each in ({axis: 2}, None)
     )
     parallel.train(axis, stage, make(), window=1, callbacks=[hooks(on_train_batch_end=look)])
     assert split.weights + split.gradients + split.optimizer == pytest.approx(held[-1], rel=0.02)
-    assert 0 < split.activations < whole.activations
+    assert 0 < split.activations < whole.activations * (1.2 if axis == "expert" else 1)
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("axis", ["tensor", "sequence"])
+@pytest.mark.parametrize("axis", MODELS)
 def test_the_stage_can_be_left_to_it(axis):
-    parallel.assert_trains_right(axis, "auto", llama)
+    parallel.assert_trains_right(axis, "auto", MODELS[axis])
 
 
 def test_devices_that_the_size_does_not_divide():

@@ -24,7 +24,7 @@ class _Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default:  # Such as `loss.item()`, where any number serves.
             return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
-        result = func(*args, **(kwargs or {}))
+        result = (_grouped_product if func is torch.ops.aten._grouped_mm.default else func)(*args, **(kwargs or {}))
         for leaf in result if isinstance(result, list | tuple) else [result]:
             if isinstance(leaf, Tensor) and (storage := leaf.untyped_storage()) not in self._known:
                 self._add(storage)
@@ -48,6 +48,12 @@ class _Tally(TorchDispatchMode):
 
     def note_output(self, block: nn.Module, args: Any, output: Any) -> None:
         self.crossing = max(self.crossing, sum(each.nbytes for each in tree_leaves(output) if isinstance(each, Tensor)))
+
+
+def _grouped_product(first: Tensor, second: Tensor, offs: Any = None, *_: Any, **__: Any) -> Tensor:
+    """As experts use it. On fake tensors, torch's own takes nothing but bf16."""
+    groups = [] if first.ndim != second.ndim else [len(first if offs is None else offs)]
+    return first.new_empty([*groups, first.shape[-2], second.shape[-1]])
 
 
 def trace(module: nn.Module, blocks: Sequence[nn.Module], step: Callable[[], Tensor]) -> Activations:
