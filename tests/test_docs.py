@@ -162,7 +162,7 @@ from examples.hydra_project.regression import Regressor as MyModel, Sums as MyDa
 @pytest.fixture(scope="module")
 def workplace(tmp_path_factory):
     """With the files that the commands name."""
-    from transformers import LlamaConfig
+    from transformers import AutoTokenizer, LlamaConfig
 
     folder = tmp_path_factory.mktemp("docs")
     shutil.copytree(ROOT / "examples/hydra_project", folder, dirs_exist_ok=True)
@@ -170,6 +170,9 @@ def workplace(tmp_path_factory):
     for name, content in files.items():
         (folder / name).write_text(content, encoding="utf-8")
     LlamaConfig(hidden_size=8192, num_hidden_layers=8, num_attention_heads=64).save_pretrained(folder / "llama-70b")
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    for part in (tokenizer, tiny("mixtral", num_local_experts=4, vocab_size=len(tokenizer))):
+        part.save_pretrained(folder / "my-mixtral")
     run_line("dszero train hydra.run.dir=outputs/DATE/TIME", folder)
     saver = "dszero train model=hf model.name=distilbert/distilgpt2 callbacks=sharded_ema hydra.run.dir=saved"
     run_line(f"{saver} trainer.devices=1", folder)

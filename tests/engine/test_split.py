@@ -42,3 +42,28 @@ def test_a_stages_replicas_hold_copies_that_count_once(size, stages, replicas, d
         assert [element for part in slices for element in elements[part]] == elements
     assert covers(copied, dealt)
     assert covers(dealt, copied) == (replicas == 1)
+
+
+@given(st.integers(1, 20), st.integers(2, 4), st.integers(1, 4), st.integers(0, 9), st.booleans(), st.data())
+def test_the_ranks_with_a_piece_shard_it_among_them(size, pieces, sharers, offset, is_expert, data):
+    home = data.draw(st.integers(0, pieces - 1)) if is_expert else None
+    elements, part = list(range(size * (1 if is_expert else pieces))), -(-(offset + size) // sharers)
+    split = Split(len(elements), part, offset, pieces=pieces, home=home)
+    for rank in range(pieces * sharers):
+        place, piece = divmod(rank, pieces)
+        own = elements * (piece == home) if is_expert else elements[piece * size :][:size]
+        own_part = [*[None] * offset, *own][place * part :][:part]
+        expected = [element for element in own_part if element is not None]
+        assert elements[split.of(rank)] == own[split.in_piece(rank)] == own_part[split.within_part(rank)] == expected
+        assert (rank in split.owners()) == bool(expected)
+
+
+@given(st.integers(1, 20), st.integers(2, 4), st.integers(1, 4), st.booleans(), st.data())
+def test_copies_of_a_piece_count_once(size, pieces, sharers, is_expert, data):
+    home = data.draw(st.integers(0, pieces - 1)) if is_expert else None
+    elements, ranks = list(range(size * (1 if is_expert else pieces))), range(pieces * sharers)
+    copied = Split(len(elements), size, copies=sharers, pieces=pieces, home=home)
+    dealt = copied.without_copies()
+    for slices in (map(copied.counted, ranks), map(dealt.of, ranks), map(copied.of, copied.owners())):
+        assert sorted(element for part in slices for element in elements[part]) == elements
+    assert covers(copied, dealt)

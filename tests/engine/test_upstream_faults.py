@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from dszero.engine import runtime
 from tests.support.ranks import Ranks
@@ -87,6 +88,17 @@ def stage_3_refuses_an_array_as_output():
     return True
 
 
+def stage_3_never_reduces_a_leaf_module_that_returns_a_dict():
+    def is_reduced(pack):
+        model = nn.Sequential(nn.Sequential(layer := nn.Linear(400, 400)))
+        model[0].forward = lambda features: pack(result=layer(features))
+        engine, _ = bare(3, model, zero_optimization={"stage": 3, "leaf_module": {"names": ["0"]}})
+        engine.backward(tree_leaves(engine(ones().requires_grad_()))[0].sum())
+        return layer.weight.grad is None
+
+    return is_reduced(lambda result: result) and not is_reduced(dict)
+
+
 FAULTS = [
     it_clips_unless_told_not_to,
     it_passes_over_a_misspelt_key,
@@ -97,6 +109,7 @@ FAULTS = [
     stage_3_leaves_the_weights_empty,
     stage_3_cannot_repeat_a_backward,
     stage_3_refuses_an_array_as_output,
+    stage_3_never_reduces_a_leaf_module_that_returns_a_dict,
 ]
 
 

@@ -13,6 +13,7 @@ from torch import nn
 import dszero
 from dszero.callbacks import GradientMonitor, ShardedEMA
 from dszero.engine.offload.swap import folder_problem
+from tests.support import parallel
 from tests.support.commands import python
 from tests.support.training import (
     DDP,
@@ -108,6 +109,19 @@ def test_half_precision_resumes_with_and_without_offload(stage, optimizer, param
     expected = fit(stage, Fused(), precision="bf16-true", max_epochs=3)
     assert_close(*([dszero.tensors.read(param) for param in each.parameters()] for each in (model, expected)))
     assert_close(*(each.trainer.test(each, loader(stage), verbose=False) for each in (model, expected)))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("axis", ["tensor", "expert", "sequence"])
+def test_on_disk_under_the_parallel_setting(axis, tmp_path):
+    def look(*_):
+        files.extend(path for path in tmp_path.rglob("*") if path.is_file())
+
+    files, family = [], parallel.mixtral if axis == "expert" else parallel.llama
+    settings, callbacks = offload("nvme", "nvme", tmp_path), lambda: [hooks(on_train_epoch_end=look)]
+    parallel.assert_trains_right(axis, 3, lambda: family(intermediate_size=2400), 2, settings, callbacks=callbacks)
+    assert files
 
 
 class Decaying(Net):

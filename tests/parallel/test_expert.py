@@ -269,7 +269,20 @@ def tied():
     return model
 
 
+def adapted(**targets):
+    from peft import LoraConfig, get_peft_model
+
+    return Decoder(get_peft_model(mixtral().model, LoraConfig(init_lora_weights=False, **targets)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_adapters_on_other_layers(stage):
+    assert_trains_right(stage, lambda: adapted(target_modules=["q_proj", "v_proj"]))
+
+
 REFUSED = {
+    "has an adapter": lambda: adapted(target_modules=[], target_parameters=["experts.down_proj"]),
     "finds no experts in Decoder": llama,
     r"does not divide the experts of .*experts \(3\).*Set it to 1": lambda: mixtral(num_local_experts=3),
     "is tied to another": tied,
@@ -284,3 +297,15 @@ REFUSED = {
 def test_what_cannot_be_right(message):
     with pytest.raises(dszero.DSZeroError, match=message):
         train(2, REFUSED[message]())
+
+
+@pytest.mark.parametrize("key", ["contiguous_gradients", "reduce_scatter"])
+def test_engine_settings_that_would_mix_up_the_experts(key):
+    with pytest.raises(dszero.ConfigError, match=f"{key}.*needs it to tell experts from other weights"):
+        dszero.DSZeroStrategy(**DIVIDED, deepspeed={"zero_optimization": {key: False}})
+
+
+@pytest.mark.ranks(2)
+def test_a_size_that_does_not_divide_the_ranks():
+    with pytest.raises(dszero.ConfigError, match=r"the job's 2 ranks. Use 4 ranks, or parallel.expert=2"):
+        train(2, mixtral(), 4)

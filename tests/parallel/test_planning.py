@@ -6,6 +6,7 @@ import pytest
 import torch.distributed as dist
 
 import dszero
+from tests.benchmarks.planning import Llama, Mixtral, predicted_and_measured
 from tests.support import parallel
 from tests.support.parallel import batches, llama, mixtral
 from tests.support.training import hooks
@@ -28,6 +29,16 @@ def test_the_predicted_state_is_what_a_rank_holds(axis, stage):
     parallel.train(axis, stage, make(), window=1, callbacks=[hooks(on_train_batch_end=look)])
     assert split.weights + split.gradients + split.optimizer == pytest.approx(held[-1], rel=0.02)
     assert 0 < split.activations < whole.activations * (1.2 if axis == "expert" else 1)
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("axis", MODELS)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_predicted_peak_is_near_a_real_runs(axis, stage):
+    make = functools.partial(Mixtral if axis == "expert" else Llama, "12M")
+    predicted, measured = predicted_and_measured(make, stage, "32-true", settings={"parallel": {axis: 2}})
+    assert predicted[1] == pytest.approx(measured[1], rel=0.15)
 
 
 @pytest.mark.ranks(2)

@@ -8,15 +8,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import torchmetrics
-from hypothesis import given
-from hypothesis import strategies as st
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
 import dszero
 from dszero.callbacks import GradientMonitor
-from dszero.engine.mesh import Mesh
 from dszero.engine.sequence import exchange
 from tests.support import parallel
 from tests.support.decoders import Decoder, tiny
@@ -193,6 +190,14 @@ def test_a_checkpoint_resumes_without_the_split_and_back(format, tmp_path):
     assert_close(model, fit(ALONE, llama(), data=loader(num_replicas=1, rank=0), max_epochs=3, limit_train_batches=4))
 
 
+def with_a_gain_for_each_token():
+    """A block takes it in a way that is not cut."""
+    model, gains = llama(), torch.ones(1, 8, 1)
+    block = model.model.model.layers[1]
+    block.mlp.register_forward_hook(lambda _, __, output: output * gains.to(output))
+    return model
+
+
 REFUSED = {
     "needs a Hugging Face decoder, and Net has none": Net,
     "eager attention.*attn_implementation='sdpa'": lambda: llama(attn_implementation="eager"),
@@ -200,6 +205,8 @@ REFUSED = {
         num_attention_heads=1, num_key_value_heads=1
     ),
     "BloomForCausalLM mixes its tokens outside": lambda: Decoder(tiny("bloom")),
+    "Llama4ForCausalLM scales its queries": lambda: Decoder(tiny("llama4_text")),
+    "failed on a part of the sequence": with_a_gain_for_each_token,
     "Set output_router_logits=False": lambda: Decoder(tiny("mixtral", output_router_logits=True)),
     "Pass use_cache=True in the first call": lambda: Continuing(tiny("llama")),
     "Pass use_cache=False": lambda: Decoder(tiny("llama"), use_cache=True),
@@ -224,14 +231,3 @@ def test_lengths_ranks_and_samplers_that_do_not_fit():
         fit(2, llama(), {"parallel": {"sequence": 3}}, data=loader())
     with pytest.raises(dszero.ConfigError, match="must deal the data to the 1 replica"):
         fit(2, llama(), SPLIT, data=loader())
-
-
-@given(st.integers(1, 4), st.integers(1, 4), st.integers(1, 4))
-def test_the_mesh_gives_each_rank_one_place(stages, replicas, sequence):
-    size = stages * replicas * sequence
-    meshes = [Mesh(stages, size, rank, sequence) for rank in range(size)]
-    places = [(mesh.stage, mesh.replica) for mesh in meshes]
-    assert places == [
-        (stage, replica) for stage in range(stages) for replica in range(replicas) for _ in range(sequence)
-    ]
-    assert all(meshes[mesh.rank_of(stages - 1)].replica == mesh.replica for mesh in meshes)

@@ -21,6 +21,7 @@ _FAMILIES = {
         **dict.fromkeys(("n_group", "topk_group", "first_k_dense_replace"), 1),
         **dict.fromkeys(("n_routed_experts", "num_key_value_heads"), 4),
     },
+    "llama4_text": {**_LLAMA, "intermediate_size_mlp": 40, "num_local_experts": 2, "head_dim": 8},
     "opt": {"ffn_dim": 40, "word_embed_proj_dim": 16, "dropout": 0.0, "max_position_embeddings": 32},
     "bloom": {},
 }

@@ -103,3 +103,15 @@ LEAF = {"deepspeed": {"zero_optimization": {"leaf_module": {"name_suffixes": ["e
 @pytest.mark.parametrize("call", CALLS)
 def test_stage_3_trains_them_inside_a_leaf_module(call):
     assert_trains_as(1 if "reentrant" in call else DDP, 3, lambda: WithLeaf(call), LEAF)
+
+
+class ReachingIn(WithLeaf):
+    def training_step(self, batch, batch_idx):
+        features = self.embed(batch[0]) + self.experts[0][1].bias
+        return self.experts(features).square().mean()
+
+
+@pytest.mark.ranks
+def test_a_weight_that_is_used_before_its_leaf_module_is_refused():
+    with pytest.raises(dszero.ShardError, match="A weight of a leaf module is also used outside it"):
+        fit(3, ReachingIn("once"), LEAF)
