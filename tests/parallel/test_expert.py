@@ -1,5 +1,6 @@
 """Expert parallelism of Hugging Face models trains as one device does on all the ranks' batches."""
 
+import copy
 import functools
 
 import pytest
@@ -158,6 +159,72 @@ def test_ranks_that_use_different_dense_weights(stage):
     assert_trains_right(stage, lambda: mixtral(Branching), settings=settings, window=1)
 
 
+class Multimodal(Decoder):
+    """Only some batches have an image, so only their tokens need a gradient."""
+
+    def __init__(self, trains_experts):
+        super().__init__(mixtral().model.requires_grad_(False))
+        self.image = nn.Parameter(torch.ones(32))
+        self.model.model.norm.requires_grad_(True), experts_of(self).requires_grad_(trains_experts)
+
+    def training_step(self, batch):
+        embedded = self.model.get_input_embeddings()(batch.input_ids)
+        return self.model(
+            inputs_embeds=embedded + self.image if len(embedded) % 2 else embedded, labels=batch.input_ids
+        ).loss
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("stage", "trains_experts"), [(0, True), (2, True), (2, False)])
+def test_tokens_that_need_a_gradient_on_one_rank_only(stage, trains_experts):
+    assert_trains_right(stage, lambda: Multimodal(trains_experts))
+
+
+class Distilling(Decoder):
+    """The loss also goes through a copy of the model."""
+
+    def on_train_start(self):
+        with dszero.gathered(self):
+            self.options = {"teacher": copy.deepcopy(self.model)}
+
+    def training_step(self, batch):
+        embedded = self.model.get_input_embeddings()(batch.input_ids)
+        teacher, student = (each(inputs_embeds=embedded).logits for each in (self.options["teacher"], self.model))
+        return (teacher.roll(1, 1) - student).square().mean()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(("stage", "size"), [(2, 2), (3, 2), (3, 1)])
+def test_a_deep_copy_is_an_ordinary_model(stage, size):
+    actual, expected = assert_trains_right(stage, lambda: mixtral(Distilling), size)
+    copies = (Decoder(each.options["teacher"]) for each in (actual, expected))
+    assert_close(*(train(own, each.train(), size) for own, each in zip((stage, ALONE), copies, strict=True)))
+
+
+class Choosy(Decoder):
+    def backward(self, loss):
+        loss.backward(inputs=[experts_of(self).down_proj, experts_of(self, 1).gate_up_proj])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_backward_to_some_weights(stage):
+    assert_trains_right(stage, lambda: mixtral(Choosy))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("axis", ["expert", "tensor", "sequence"])
+def test_a_block_that_the_user_has_compiled(axis, stage):
+    def make():
+        torch.compiler.reset()
+        model = mixtral(num_hidden_layers=1, use_cache=False, output_router_logits=False)
+        model.model.model.layers[0].compile(backend="eager")
+        return model
+
+    parallel.assert_trains_right(axis, stage, make)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("stage", "precision"), [(2, "bf16-mixed"), (0, "bf16-true"), (2, "bf16-true"), (3, "bf16-true"), (1, "16-true")]
@@ -257,6 +324,11 @@ class Penalised(Decoder):
         return torch.autograd.grad(loss, self.model.get_input_embeddings().weight, create_graph=True)[0].sum()
 
 
+class Selective(Decoder):
+    def backward(self, loss):
+        loss.backward(inputs=[experts_of(self).down_proj] if dist.get_rank() else None)
+
+
 class HalfGathered(Decoder):
     def on_train_start(self):
         with dszero.gathered([experts_of(self).down_proj]), torch.no_grad():
@@ -288,6 +360,7 @@ REFUSED = {
     "is tied to another": tied,
     "no second derivatives": lambda: mixtral(Penalised, attn_implementation="eager"),
     "runs the backward of .* while .* runs model": lambda: mixtral(Repeating),
+    "returns the gradients of .* while rank 1 ends": lambda: mixtral(Selective),
     "Gather the whole module": lambda: mixtral(HalfGathered),
 }
 

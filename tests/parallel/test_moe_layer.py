@@ -100,6 +100,9 @@ def with_one_trained():
 MODELS = {
     "one choice, no drops": lambda: Sparse(k=1, drop_tokens=False),
     "three choices and a residual": lambda: Sparse(k=3, use_residual=True),
+    "an expert mixes its rows": lambda: Sparse(
+        nn.Sequential(nn.Linear(16, 16), nn.BatchNorm2d(1, track_running_stats=False))
+    ),
     "an expert is frozen": lambda: with_frozen(2),
     "a rank's experts are frozen": lambda: with_frozen(0, 1),
     "one expert alone trains": with_one_trained,
@@ -137,6 +140,20 @@ def test_a_checkpoint_resumes_under_other_meshes_and_ddp(format, tmp_path):
     assert_close(model, fit(DDP, Sparse(), max_epochs=len(runs), data=loader(8)))
 
 
+class Regrouped(Sparse):
+    def configure_optimizers(self):
+        from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer as split
+
+        return torch.optim.AdamW(split({"params": list(self.parameters()), "name": "all"}, 1000), 0.01, eps=1e-2)
+
+
+@pytest.mark.ranks(2)
+def test_deepspeeds_helper_makes_the_same_groups_as_on_one_device():
+    models = assert_trains_right(2, Regrouped)
+    actual, expected = ([len(group["params"]) for group in each.trainer.optimizers[0].param_groups] for each in models)
+    assert actual == expected and len(actual) > 3
+
+
 @pytest.mark.ranks(2)
 def test_evaluation_and_a_later_trainer():
     model, data = train(2, Sparse()), loader(4)
@@ -162,6 +179,7 @@ def test_the_planner_predicts_its_state_and_leaves_out_stage_3():
 REFUSED = {
     "Build MoE without ep_size, and set parallel.expert=2": (2, 1, lambda: Sparse(ep_size=2)),
     "does not work at stage 3. Set stage=2": (3, 2, Sparse),
+    "have experts of their own": (2, 2, lambda: Sparse(Sparse().layers[0])),
     "has buffers": (2, 2, lambda: Sparse(nn.Sequential(nn.Linear(16, 16), nn.BatchNorm2d(1)))),
 }
 

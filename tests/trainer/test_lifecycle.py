@@ -183,7 +183,7 @@ def test_start_up_prints_a_summary():
     with lightning_log() as lines:
         trainer_for(3, accumulate_grad_batches=2).fit(Hooked())
     if dist.get_rank() == 0:
-        (summary,) = [line for line in lines if line.startswith("dszero")]
+        summary = "\n".join(line for line in lines if line.startswith("dszero"))
         assert "ZeRO stage 3, 2 c" in summary
         assert "precision 32-true, global batch 24" in summary
         assert "887.4 KiB of state a rank" in summary  # Half of 115,738 weights, and of 3 x 112,876 that train.

@@ -105,6 +105,12 @@ def test_stage_3_trains_them_inside_a_leaf_module(call):
     assert_trains_as(1 if "reentrant" in call else DDP, 3, lambda: WithLeaf(call), LEAF)
 
 
+@pytest.mark.ranks
+def test_a_leaf_modules_weight_that_no_rank_uses_does_not_decay():
+    zero = LEAF["deepspeed"]["zero_optimization"] | {"reduce_bucket_size": 10**7}
+    assert_trains_as(DDP, 3, lambda: WithLeaf("once"), {"deepspeed": {"zero_optimization": zero}})
+
+
 class ReachingIn(WithLeaf):
     def training_step(self, batch, batch_idx):
         features = self.embed(batch[0]) + self.experts[0][1].bias

@@ -19,6 +19,8 @@ from dszero.engine.gradients import set_gradient
 from dszero.engine.sharded_tensor import ShardedTensor, refuse
 
 _DISPATCH = {"torch._tensor", "torch.overrides", "torch.functional", "torch.utils._device", __name__}
+_FOR_USERS = "deepspeed.moe.utils"
+"""It splits the user's parameter groups by size, which all ranks must do alike."""
 _ABOUT_SHAPE = {"shape", "ndim", "nbytes", "size", "dim", "numel", "nelement", "ndimension", "__len__"}
 _ABOUT_VALUES = {"data", "T", "mT", "H", "mH", "real"}
 _NOT_ABOUT_VALUES = {
@@ -92,7 +94,7 @@ def _is_for_the_engine(frame: FrameType | None) -> bool:
             return True
         if name not in _DISPATCH:
             if not name.startswith("torch."):
-                return name.startswith(("deepspeed.", "dszero.engine."))
+                return name.startswith(("deepspeed.", "dszero.engine.")) and name != _FOR_USERS
             through_torch = True
         frame = frame.f_back
     return True
@@ -111,6 +113,8 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
         return args[0] is args[1]  # How `BaseFinetuning` asks whether an optimizer has a parameter.
 
     def sliced(param: Tensor) -> Tensor:
+        if name == "backward" and vars(param).get("ds_is_piece"):  # One of its `inputs`, which only get gradients.
+            return param
         on_use = None if name in _ABOUT_SHAPE or vars(param).get("ds_is_piece") else vars(param).get("ds_on_use")
         if on_use and (present := on_use(param)) is not None:
             return present

@@ -198,7 +198,7 @@ class Engine:
     def _agree_on_used_parameters(self, arrivals: dict[Tensor, int]) -> list[Tensor]:
         """The parameters that have a gradient on any rank."""
         params, layout = list(self.shards), self.layout
-        used = [param in arrivals or param.grad is not None for param in params]
+        used = [param in arrivals or layout.has_gradient(param) for param in params]
         layout.after_backward()
         order = hash(tuple(arrivals.get(param, 0) for param in params)) // 2
         *anywhere, highest, lowest = ranks.maximum([*used, order, -order])

@@ -2,11 +2,12 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 
 @contextmanager
@@ -37,3 +38,19 @@ class _Wrapped:
 
     def __reduce__(self) -> Any:
         return functools.partial, (getattr(type(self._module), self._name), self._module)
+
+
+def keep_from_copies(handles: Iterable[RemovableHandle]) -> None:
+    """A copy of a module takes its hooks along. There, these do nothing, and keep nothing alive."""
+    for handle in handles:
+        if (hooks := handle.hooks_dict_ref()) is not None and handle.id in hooks:
+            hooks[handle.id] = _OwnHook(hooks[handle.id])
+
+
+class _OwnHook(functools.partial[Any]):
+    def __reduce__(self) -> Any:
+        return functools.partial, (_do_nothing,)
+
+
+def _do_nothing(*_: Any) -> None:
+    pass

@@ -5,6 +5,7 @@ AutoEP would put a router and weights of its own in their place, and DeepSpeed's
 
 import functools
 import inspect
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,7 +20,7 @@ from dszero.engine.expert.plan import ExpertPlan, is_listed
 from dszero.engine.patching import method_replaced, method_wrapped
 from dszero.errors import ShardError
 
-StartTrip = Callable[[nn.Module, Tensor, int], Trip]
+StartTrip = Callable[[nn.Module, Tensor, Tensor], Trip]
 
 
 @contextmanager
@@ -66,8 +67,9 @@ class _Stacked(_Divided):
         tokens, choices, scores = args
         chosen = choices.reshape(-1)
         counts = chosen.new_zeros(self._experts.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
-        trip, order = self._start_trip(counts, len(chosen)), chosen.argsort(stable=True)
-        returned = trip.back(self._run_own(forward, trip.out(tokens[order // choices.shape[-1]]), trip.counts))
+        order = chosen.argsort(stable=True)
+        trip = self._start_trip(counts, tokens[order // choices.shape[-1]])
+        returned = trip.back(self._run_own(forward, trip.arrived, trip.counts))
         results = torch.empty_like(returned).index_copy_(0, order, returned).unflatten(0, choices.shape)
         return (results * scores.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
@@ -90,16 +92,13 @@ class _Listed(_Divided):
         return self._experts.deepspeed_experts[self._mesh.piece * count :][:count]
 
     def _in_pieces(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor:
-        """Each expert gets as many rows from a rank: its capacity, which follows from that rank's batch."""
+        """An expert takes each rank's rows by themselves, as under DDP, since it may mix the rows of a call."""
         (slots,), own = args, self.own
         _, count, capacity, _ = slots.shape
-        trip = self._start_trip(torch.full((count,), capacity, device=slots.device), count * capacity)
-        capacities = [rows // len(own) for rows in trip.arrivals]
-        parts = trip.out(slots.flatten(0, 2)).split(trip.arrivals)
-        inputs = torch.cat([part.unflatten(0, (len(own), n)) for part, n in zip(parts, capacities, strict=True)], 1)
-        outputs = [_on_pieces(expert, rows[None, None]) for expert, rows in zip(own, inputs.unbind(), strict=True)]
-        results = torch.cat([each[0] if isinstance(each, tuple) else each for each in outputs], 1)[0]
-        results = torch.cat([part.flatten(0, 1) for part in results.split(capacities, 1)])
+        trip = self._start_trip(torch.full((count,), capacity, device=slots.device), slots.flatten(0, 2))
+        inputs = trip.arrived.split([rows // len(own) for rows in trip.arrivals for _ in own])
+        outputs = [_on_pieces(expert, rows[None, None]) for expert, rows in zip(itertools.cycle(own), inputs)]
+        results = torch.cat([each[0] if isinstance(each, tuple) else each for each in outputs], 2).flatten(0, 2)
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights):
             results.requires_grad_()  # This rank's experts may be frozen, while another's need its gradients.
         return trip.back(results).unflatten(0, (1, count, capacity))

@@ -95,16 +95,25 @@ class ExpertPlan:
             for param in owner.parameters(recurse=False):
                 owners.setdefault(param, set()).add(owner)
         wrapped = {getattr(each, "base_layer", None) for each in self.module.modules()}
+        flawed: dict[str, list[str]] = {}
         for experts, name in self.layers.items():
-            cuts = list(self._cuts_of(experts))
-            if experts in wrapped or not cuts or hasattr(experts, "parametrizations"):
-                yield f"{setting}: {name} has an adapter, or no plain weights. Adapt other layers only."
-            elif next(experts.buffers(), None) is not None:
-                yield f"{setting}: {name} has buffers, which only one rank would update. Use LayerNorm, or constants."
-            elif len(dict(cuts)) < len(cuts) or any(len(owners[param]) > 1 for param, _ in cuts):
-                yield f"{setting}: {name} has a weight that is tied to another. Give each expert its own."
-            elif is_listed(experts) and len({_form(each) for each in experts.deepspeed_experts}) > 1:  # type: ignore[union-attr]
-                yield f"{setting}: the experts of {name} differ in their weights' shapes. Make them alike."
+            if flaw := self._flaw_of(experts, experts in wrapped, owners):
+                flawed.setdefault(flaw, []).append(name.replace(".base_layer", ""))
+        yield from (f"{setting} cannot divide {some(names, 3)}: {flaw}" for flaw, names in flawed.items())
+
+    def _flaw_of(self, experts: Any, is_wrapped: bool, owners: dict[Tensor, set[nn.Module]]) -> str | None:
+        cuts = list(self._cuts_of(experts))
+        if is_wrapped or not cuts or hasattr(experts, "parametrizations"):
+            return "it has an adapter, or no plain weights. Name other layers only, as in peft's target_modules."
+        if any(each in self.layers for each in experts.modules() if each is not experts):
+            return "its experts have experts of their own, which not every rank would run. Use one level of them."
+        if next(experts.buffers(), None) is not None:
+            return "it has buffers, which only one rank would update. Use LayerNorm, or constants."
+        if len(dict(cuts)) < len(cuts) or any(len(owners[param]) > 1 for param, _ in cuts):
+            return "it has a weight that is tied to another. Give each expert its own."
+        if is_listed(experts) and len({_form(each) for each in experts.deepspeed_experts}) > 1:
+            return "its experts differ in their weights' shapes. Make them alike."
+        return None
 
 
 def _form(expert: nn.Module) -> tuple[Any, ...]:

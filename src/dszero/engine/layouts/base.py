@@ -64,6 +64,10 @@ class Layout(ABC):
     def before_exchange(self) -> None:  # noqa: B027
         """In a backward, all ranks are about to exchange the tokens of some experts."""
 
+    def has_gradient(self, param: Tensor) -> bool:
+        """After a backward, in which none arrived: whether the parameter has one from an earlier one."""
+        return param.grad is not None
+
     def after_backward(self) -> None:  # noqa: B027
         """Before the ranks tell each other which parameters they used."""
 

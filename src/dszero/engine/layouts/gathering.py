@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from dszero.engine import partition
 from dszero.engine.lockstep import Lockstep
+from dszero.engine.patching import keep_from_copies
 from dszero.errors import some
 
 _PINNED = -1
@@ -26,7 +27,6 @@ _ADVICE = (
 class Gathering:
     def __init__(self, root: nn.Module, gatherer: Any) -> None:
         self._root, self._gatherer = root, gatherer
-        self._modules = set(root.modules())
         self._paused: list[set[nn.Module]] = []
         self._pinned: dict[Any, None] = {}
         self.graph_is_kept = False
@@ -36,6 +36,7 @@ class Gathering:
         self._mend_repeated_backward()
         self._handles = [handle for module in root.modules() for handle in self._mend_outputs(module)]
         self._handles.append(root.register_forward_pre_hook(lambda *_: self._await_writes(), prepend=True))
+        keep_from_copies([*self._handles, *gatherer.forward_hooks, *gatherer.backward_hooks])
         for param in root.parameters():
             vars(param).update(ds_prefetches=root.ds_inflight_param_registry, ds_on_use=self._on_use)
 
@@ -82,7 +83,7 @@ class Gathering:
                 with torch.inference_mode(False):
                     action(module)
 
-            return run
+            return torch.compiler.disable(run)  # Dynamo cannot copy a piece whose gradient has the whole shape.
 
         gatherer, stack = self._gatherer, parameter_offload.FWD_MODULE_STACK
         gatherer.pre_sub_module_forward_function = mended(gatherer.pre_sub_module_forward_function, stack.append)
@@ -167,8 +168,7 @@ class Gathering:
             partition.release(self._pinned.popitem()[0], _PINNED)
 
     def is_paused(self, module: nn.Module) -> bool:
-        """A deep copy of a module has the engine's hooks, and whole weights."""
-        return module not in self._modules or any(module in modules for modules in self._paused)
+        return any(module in modules for modules in self._paused)
 
     @contextmanager
     def paused(self, module: nn.Module) -> Iterator[None]:

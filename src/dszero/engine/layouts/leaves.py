@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from dszero.engine.gradients import set_gradient
+from dszero.engine.patching import keep_from_copies
 from dszero.errors import ShardError
 
 
@@ -19,7 +20,7 @@ class LeafReduction:
     def __init__(self, root: nn.Module, zero: Any) -> None:
         self._zero, self._params = zero, {param for params in zero.leaf_parameters.values() for param in params}
         self._forwards, self._backwards = Counter[nn.Module](), Counter[nn.Module]()
-        self._sent, self._late = set[Tensor](), set[Tensor]()
+        self.sent, self._late = set[Tensor](), set[Tensor]()
         # The engine removes what is in this list as it stops.
         hooks, uses = zero._leaf_module_hooks, _uses(root)
         while hooks:
@@ -28,6 +29,7 @@ class LeafReduction:
             inside = _uses(leaf)
             reduce = functools.partial(self._after_backward, [each for each in params if inside[each] == uses[each]])
             hooks += [leaf.register_forward_hook(self._after_forward), leaf.register_full_backward_hook(reduce)]
+        keep_from_copies(hooks)
         hooks += [p.register_post_accumulate_grad_hook(self._on_arrival) for p in self._params if p.requires_grad]
 
     def _after_forward(self, leaf: nn.Module, *_: Any) -> None:
@@ -43,11 +45,11 @@ class LeafReduction:
                 self._zero.reduce_ready_partitions_and_remove_grads(self._as_sent(param))
 
     def _on_arrival(self, param: Tensor) -> None:
-        if param in self._sent:
+        if param in self.sent:
             self._late.add(param)
 
     def _as_sent(self, param: Any) -> Tensor:
-        self._sent.add(param)
+        self.sent.add(param)
         self._late.discard(param)
         if param.grad is None:
             set_gradient(param, param.new_zeros(param.ds_shape))
@@ -60,11 +62,11 @@ class LeafReduction:
                 "A weight of a leaf module is also used outside it. Name a module around both uses in "
                 "deepspeed.zero_optimization.leaf_module, or use stage 2."
             )
-        if param in self._params and param not in self._sent:
+        if param in self._params and param not in self.sent:
             self._zero.reduce_independent_p_g_buckets_and_remove_grads(self._as_sent(param))
 
     def end_backward(self, graph_is_kept: bool) -> None:
-        self._backwards, self._sent, self._late = Counter(), set(), set()
+        self._backwards, self.sent, self._late = Counter(), set(), set()
         if not graph_is_kept:
             self._forwards.clear()
 

@@ -23,6 +23,7 @@ _ADDED_TO_MODULES = {
     "ds_external_parameters", "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_model_granularity",
     "ds_recompute_parameters",
 }  # fmt: skip
+_SET_BY_USERS = {"_external_params", "_z3_leaf", "all_parameters", "ds_external_parameters"}
 
 
 class Partitioned(Layout):
@@ -31,6 +32,8 @@ class Partitioned(Layout):
     @classmethod
     @override
     def prepare(cls, deepspeed: Any, root: nn.Module, config: dict[str, Any], device: torch.device) -> None:
+        for module in root.modules():  # A copy of another engine's module has what that engine put on it.
+            drop_attributes(module, (_LEFT_ON_MODULES | _ADDED_TO_MODULES) - _SET_BY_USERS)
         cls.partition(deepspeed, root, config, device)
         if config["zero_optimization"].get("memory_efficient_linear", True):
             deepspeed.zero.Init(
@@ -115,6 +118,11 @@ class Partitioned(Layout):
         # The engine adds to the buffers of these parameters, and overwrites the others'.
         self.zero._offload_boundary_param_ids = {vars(param)["ds_id"] for param in in_place}
         return in_place
+
+    @override
+    def has_gradient(self, param: Tensor) -> bool:
+        """What an unused weight of a leaf module has are zeros, which wait in a bucket."""
+        return super().has_gradient(param) and not (self._leaves and param in self._leaves.sent)
 
     @override
     def after_backward(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,7 +25,8 @@ def running_divided(plan: Plan) -> Iterator[None]:
     with ExitStack() as scope:
         for layer, style in plan.styles.items():
             if style != SHARED:
-                scope.enter_context(method_wrapped(layer, "forward", _Forward(layer, style, group)))
+                forward = torch.compiler.disable(_Forward(layer, style, group).run)
+                scope.enter_context(method_wrapped(layer, "forward", forward))
             for param in layer.parameters() if style == SHARED else ():
                 was_trained, param.requires_grad = param.requires_grad, True  # It may be unfrozen later.
                 scope.enter_context(param.register_hook(functools.partial(_summed, group)))
@@ -46,7 +48,7 @@ class _Forward:
         self._operator = RowParallel if self._is_row else ColumnParallel
         self._join = GatherFromTensorParallelRegion if style == HEAD else None
 
-    def __call__(self, plain: Callable[[Tensor], Tensor], /, input: Tensor) -> Tensor:
+    def run(self, plain: Callable[[Tensor], Tensor], /, input: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
         if divided.is_held(weight):
             return plain(input)

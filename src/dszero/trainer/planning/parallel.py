@@ -74,13 +74,11 @@ class Share:
 
 
 class _EvenTrip:
-    def __init__(self, ranks: int, routed: dict[nn.Module, int], experts: nn.Module, counts: Tensor, rows: int) -> None:
-        self.arrivals, self.counts = [rows // ranks] * ranks, counts.view(ranks, -1)
-        self._routed, self._experts = routed, experts
-
-    def out(self, rows: Tensor) -> Tensor:
-        self._routed[self._experts] = rows.nbytes
-        return rows.clone()
+    def __init__(
+        self, ranks: int, routed: dict[nn.Module, int], experts: nn.Module, counts: Tensor, rows: Tensor
+    ) -> None:
+        self.arrived, self.arrivals, self.counts = rows.clone(), [len(rows) // ranks] * ranks, counts.view(ranks, -1)
+        routed[experts] = rows.nbytes
 
     def back(self, rows: Tensor) -> Tensor:
         return rows.clone()
