@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -107,6 +108,15 @@ class Clipping(Decoder):
         nn.utils.clip_grad_norm_(self.model.model.layers[0].parameters(), 0.01)
 
 
+class Regularised(Decoder):
+    """Its loss uses what a hook has seen of a column layer's input."""
+
+    def training_step(self, batch):
+        seen, attention = [], self.model.model.layers[1].self_attn
+        with attention.k_proj.register_forward_hook(lambda _, inputs, __: seen.extend(inputs)):
+            return super().training_step(batch) + seen[0].sin().mean()
+
+
 def half_frozen():
     model = llama()
     model.model.model.layers[0].requires_grad_(False)
@@ -118,6 +128,7 @@ MODELS = {
     "qwen3, whose heads share a norm": lambda: Decoder(tiny("qwen3")),
     "whole gradients": lambda: Clipping(tiny("llama")),
     "a head of its own": lambda: llama(tie_word_embeddings=False, vocab_size=98),
+    "a hook on an input": lambda: Regularised(tiny("llama")),
     "frozen": half_frozen,
 }
 
@@ -127,6 +138,15 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_other_models(name, stage):
     assert_trains_right(stage, MODELS[name])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_layers_with_one_input_sum_its_gradient_once(stage):
+    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        train(stage, llama(), window=1, max_steps=1)
+    tensors = [call.kwargs["tensor"] for call in all_reduce.call_args_list if "tensor" in call.kwargs]
+    assert sum(tensor.shape == (2, 8, 32) for tensor in tensors) == 3 * 4  # Of 3 blocks. Each has 7 divided layers.
 
 
 @pytest.mark.ranks(4)

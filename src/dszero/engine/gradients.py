@@ -15,17 +15,18 @@ from dszero.errors import StepError
 
 def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
     """`param.grad = gradient`, also where the parameter is partitioned, or in half precision with an fp32 gradient."""
-    if gradient is None or (gradient.shape, gradient.dtype, gradient.device) == (
-        param.shape,
-        param.dtype,
-        param.device,
-    ):
+    with torch._C.DisableTorchFunctionSubclass():  # The guard of an absent parameter would slow each line.
+        if gradient is None or _form(gradient) == _form(param):
+            param.grad = gradient
+            return
+        data = param.data
+        param.data = torch.empty((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
         param.grad = gradient
-        return
-    data = param.data
-    param.data = torch.empty((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
-    param.grad = gradient
-    param.data = data
+        param.data = data
+
+
+def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def take_gradients(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:

@@ -47,6 +47,11 @@ def keep_from_copies(handles: Iterable[RemovableHandle]) -> None:
             hooks[handle.id] = _OwnHook(hooks[handle.id])
 
 
+def is_kept_from_copies(hook: Callable[..., Any]) -> bool:
+    """Which also tells the engine's hooks and ours from the user's."""
+    return isinstance(hook, _OwnHook)
+
+
 class _OwnHook(functools.partial[Any]):
     def __reduce__(self) -> Any:
         return functools.partial, (_do_nothing,)

@@ -14,10 +14,11 @@ from dszero.engine.expert.layers import running_divided
 from dszero.engine.expert.plan import ExpertPlan
 from dszero.engine.mesh import Mesh
 from dszero.engine.sequence.decoder import decoders_in, sequence_problems
-from dszero.engine.tensor.plan import HEAD, Plan
+from dszero.engine.tensor.plan import HEAD, ROW, Plan
 from dszero.errors import raise_problems
 
-_ALL_REDUCE = 2
+_ALL_REDUCES_A_PAIR = 2 * 2
+"""Column layers and their row layer have one in the forward and one in the backward. Each sends its tensor twice."""
 _ALL_TO_ALLS_A_BLOCK = 8
 """Queries, keys, values and the result, in the forward and the backward."""
 _TRIPS_A_LAYER = 4
@@ -55,7 +56,7 @@ class Share:
         for head in (layer for layer, style in plan.styles.items() if style == HEAD):
             head.register_forward_hook(lambda _, __, output: torch.cat([output] * size, -1))
         self._keep_pieces(copy, plan.cuts())
-        self.exchanges = _ALL_REDUCE * len(plan.layers)
+        self.exchanges = _ALL_REDUCES_A_PAIR * sum(style == ROW for style in plan.styles.values())
 
     def _divide_experts(self, copy: nn.Module, scope: ExitStack) -> None:
         plan = ExpertPlan.of(copy, self._mesh)
