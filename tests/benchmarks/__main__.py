@@ -67,26 +67,20 @@ def pipeline(ranks, size, stage, _):
     yield "activations with 16 micro-batches / with 4", many[1] / few[1], 1.05
 
 
-def parallel_steps(ranks, axis, theirs, size, stage):
-    bare, helped = parallel.step_ratios(ranks, axis, size, stage)
-    yield f"step / the bare engine's with {theirs}", bare, 1.05
-    yield "step / that engine's with dszero's collectives", helped, None
-
-
 def tensor(ranks, size, stage, _):
-    yield from parallel_steps(ranks, "tensor", "AutoTP", size, stage)
+    yield "step / the bare engine's with AutoTP", parallel.step_ratio(ranks, "tensor", size, stage), 1.05
     shares = ranks.run(parallel.share_of_divided_weights, "tensor", size, stage)
     yield "a rank's divided weights / the whole ones", max(shares), 0.55
 
 
 def expert(ranks, size, stage, _):
-    yield from parallel_steps(ranks, "expert", "AutoEP", size, stage)
+    yield "step / the bare engine's with AutoEP", parallel.step_ratio(ranks, "expert", size, stage), 1.05
     shares = ranks.run(parallel.share_of_divided_weights, "expert", size, stage)
     yield "a rank's experts / all of them", max(shares), 0.55
 
 
 def sequence(ranks, size, stage, _):
-    yield from parallel_steps(ranks, "sequence", "Ulysses", size, stage)
+    yield "step / the bare engine's with Ulysses", parallel.step_ratio(ranks, "sequence", size, stage), 1.05
     yield "a rank's activations / one device's", max(ranks.run(parallel.share_of_activations, size, stage)), 0.65
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import dszero
-from dszero.engine.runtime import import_deepspeed, starting
+from dszero.engine.runtime import import_deepspeed
 from tests.benchmarks.measures import now, on_gpu, seconds
 from tests.benchmarks.planning import Llama, Mixtral
 from tests.support.training import ALONE, device, fit, hooks
@@ -39,14 +39,14 @@ def our_times(axis, size, stage):
     return [later - earlier for earlier, later in itertools.pairwise(ends)], model.trainer.strategy.deepspeed_config
 
 
-def bare_times(axis, size, config, with_our_collectives):
+def bare_times(axis, size, config):
     """DeepSpeed's own AutoTP, AutoEP or Ulysses. They change the process for good, so it runs nothing else."""
     module, ranks, unit = model_for(axis, size), dist.get_world_size(), None
     config, optimizer = {key: value for key, value in config.items() if key != "train_batch_size"}, None
     adam = {"type": "AdamW", "params": {"torch_adam": True, "fused": True}}
-    scope = starting(device(), config) if with_our_collectives else contextlib.nullcontext(import_deepspeed(device()))
-    with scope as deepspeed, contextlib.redirect_stdout(io.StringIO()):
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # A native build, which dszero does without.
+    deepspeed = import_deepspeed(device())
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # A native build, which dszero does without.
+    with contextlib.redirect_stdout(io.StringIO()):
         if axis == "tensor":
             config["tensor_parallel"] = {"autotp_size": ranks}
             config["optimizer"] = adam
@@ -73,18 +73,16 @@ def bare_times(axis, size, config, with_our_collectives):
     return [seconds(lambda tokens=tokens: step(tokens.to(device()))) for tokens in batches(axis, STEPS + 1)][1:]
 
 
-def step_ratios(ranks, axis, size, stage):
-    """Over the bare engine's step, and over that with our collectives for gloo. They take turns, in fresh processes."""
-    ours, bare, helped = [], [], []
+def step_ratio(ranks, axis, size, stage):
+    """They take turns, in fresh processes."""
+    ours, bare = [], []
     for _ in range(TURNS):
         ranks.stop()
         times, config = ranks.run(our_times, axis, size, stage)[0]
         ours += times
-        bare += ranks.run(bare_times, axis, size, config, False)[0]
-        ranks.stop()
-        helped += ranks.run(bare_times, axis, size, config, True)[0]
+        bare += ranks.run(bare_times, axis, size, config)[0]
     ranks.stop()
-    return [statistics.median(ours) / statistics.median(each) for each in (bare, helped)]
+    return statistics.median(ours) / statistics.median(bare)
 
 
 def share_of_divided_weights(axis, size, stage):
