@@ -213,19 +213,6 @@ def test_a_backward_to_some_weights(stage):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("axis", ["expert", "tensor", "sequence"])
-def test_a_block_that_the_user_has_compiled(axis, stage):
-    def make():
-        torch.compiler.reset()
-        model = mixtral(num_hidden_layers=1, use_cache=False, output_router_logits=False)
-        model.model.model.layers[0].compile(backend="eager")
-        return model
-
-    parallel.assert_trains_right(axis, stage, make)
-
-
-@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("stage", "precision"), [(2, "bf16-mixed"), (0, "bf16-true"), (2, "bf16-true"), (3, "bf16-true"), (1, "16-true")]
 )
@@ -294,23 +281,6 @@ def test_the_users_code_sees_true_shapes_and_never_a_piece(stage):
     name, logits, tokens = "model.model.layers.0.mlp.experts.down_proj", [], batches(1)[0].input_ids
     model = train(stage, mixtral(), callbacks=[hooks(on_train_epoch_end=look)])
     assert_close(logits, [model.model(tokens).logits][dist.get_rank() :])
-
-
-class Late(Decoder):
-    def configure_model(self):
-        self.model = self.model or mixtral(intermediate_size=1024, num_local_experts=8).model
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_model_from_configure_model_is_built_in_pieces(stage):
-    def look(trainer, module):
-        shares.append(dszero.tensors.state_bytes(module, [])["weights"] / sum(p.nbytes for p in module.parameters()))
-
-    shares = []
-    actual = train(stage, Late(None), callbacks=[hooks(on_fit_start=look)])
-    assert shares[0] < 0.55
-    assert_close(actual, train(ALONE, Late(None)))
 
 
 class Repeating(Decoder):

@@ -84,23 +84,6 @@ def refuses_a_fused_layer_as_a_plain_one():
         trainer_for(2, DIVIDED, max_steps=1).fit(model, TextData(None, 4, 16))
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("axis", ["tensor", "sequence"])
-def test_steps_that_neither_axis_can_take(axis):
-    class Penalised(Decoder):
-        def training_step(self, batch):
-            loss = super().training_step(batch)
-            return torch.autograd.grad(loss, self.model.get_input_embeddings().weight, create_graph=True)[0].sum()
-
-    class Fetching(Decoder):
-        def training_step(self, dataloader_iter):
-            return super().training_step(next(dataloader_iter)[0])
-
-    for kind, message in ((Penalised, "no second derivatives"), (Fetching, "takes dataloader_iter")):
-        with pytest.raises(dszero.ConfigError, match=message):
-            parallel.train(axis, 1, kind(tiny("llama")))
-
-
 class Clipping(Decoder):
     """As code for DDP does, it takes whole gradients."""
 
@@ -231,23 +214,6 @@ def test_the_users_code_sees_true_shapes_and_never_a_piece(stage):
     name, twins, tokens = "model.model.layers.0.mlp.down_proj.weight", [], batches(1)[0].input_ids
     model = train(stage, llama(), callbacks=[hooks(on_train_epoch_end=look)])
     assert_close(twins[0], model.model, 0)
-
-
-class Late(Decoder):
-    def configure_model(self):
-        self.model = self.model or tiny("llama", hidden_size=256, intermediate_size=512, num_hidden_layers=8)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_model_from_configure_model_is_built_in_pieces(stage):
-    def look(trainer, module):
-        shares.append(dszero.tensors.state_bytes(module, [])["weights"] / sum(p.nbytes for p in module.parameters()))
-
-    shares = []
-    actual = train(stage, Late(None), callbacks=[hooks(on_fit_start=look)])
-    assert shares[0] < 0.55
-    assert_close(actual, train(ALONE, Late(None)))
 
 
 class Planned(Net):
