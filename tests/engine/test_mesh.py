@@ -1,3 +1,5 @@
+import math
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,3 +37,11 @@ def test_both_ways_out_of_a_refusal_work(axis, count, size):
         ranks, fewer = int(problem.split("Use ")[1].split()[0]), int(problem.rpartition("=")[2].rstrip("."))
         assert 0 < ranks - size < count and ranks % count == 0
         assert [each for each in range(fewer, count) if size % each == 0] == [fewer]
+
+
+@given(st.integers(1, 24), st.integers(1, 24), st.integers(2, 24))
+def test_a_proposed_size_divides_the_ranks_and_the_heads(ranks, heads, size):
+    nearest = Mesh(1, ranks, 0).nearest_size(size, lambda each: heads % each == 0)
+    common = math.gcd(ranks, heads)
+    assert common % nearest == 0 and (nearest == 1) == (common == 1)
+    assert all(common % each for each in range(2, 25) if abs(each - size) < abs(nearest - size))

@@ -1,5 +1,7 @@
 """What holds for several of the axes of the `parallel` setting."""
 
+import copy
+
 import pytest
 import torch
 
@@ -60,3 +62,15 @@ def test_steps_that_neither_axis_can_take(axis):
     for kind, message in ((Penalised, "no second derivatives"), (Fetching, "takes dataloader_iter")):
         with pytest.raises(dszero.ConfigError, match=message):
             parallel.train(axis, 1, kind(tiny("llama")))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("axis", ["tensor", "sequence"])
+def test_a_copy_from_mid_run_trains_under_the_same_setting(axis):
+    def keep(trainer, module):
+        with dszero.gathered(module):
+            copies.append(Decoder(copy.deepcopy(module.model)))
+
+    copies = []
+    parallel.assert_trains_right(axis, 2, llama, callbacks=lambda: [hooks(on_train_end=keep)])
+    assert_close(*(parallel.train(axis, stage, model) for stage, model in zip((2, ALONE), copies, strict=True)))

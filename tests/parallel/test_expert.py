@@ -352,3 +352,23 @@ def test_engine_settings_that_would_mix_up_the_experts(key):
 def test_a_size_that_does_not_divide_the_ranks():
     with pytest.raises(dszero.ConfigError, match=r"the job's 2 ranks. Use 4 ranks, or parallel.expert=2"):
         train(2, mixtral(), 4)
+
+
+class Either(nn.ModuleList):
+    def forward(self, features):
+        return self[dist.get_rank()](features)
+
+
+class DroppingLayers(Decoder):
+    def __init__(self):
+        super().__init__(Either(layer.mlp for layer in mixtral().model.model.layers))
+
+    def training_step(self, batch):
+        return self.model(torch.ones(1, 3, 32, device=self.device)).sum()
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_run_other_experts_inside_a_leaf_module():
+    settings = {"deepspeed": {"zero_optimization": {"leaf_module": {"classes": ["Either"]}}}}
+    with pytest.raises(dszero.ShardError, match=r"runs model\.0\.experts, while rank 1 runs model\.1\.experts"):
+        train(3, DroppingLayers(), settings=settings)

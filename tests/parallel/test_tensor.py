@@ -92,12 +92,23 @@ class Clipping(Decoder):
 
 
 class Regularised(Decoder):
-    """Its loss uses what a hook has seen of a column layer's input."""
+    """Its loss uses a column layer's input, which a hook has seen. Another hook computes one with a weight."""
 
     def training_step(self, batch):
         seen, attention = [], self.model.model.layers[1].self_attn
-        with attention.k_proj.register_forward_hook(lambda _, inputs, __: seen.extend(inputs)):
+        gain = self.model.model.norm
+        with (
+            attention.k_proj.register_forward_hook(lambda _, inputs, __: seen.extend(inputs)),
+            attention.v_proj.register_forward_pre_hook(lambda _, inputs: gain(*inputs)),
+        ):
             return super().training_step(batch) + seen[0].sin().mean()
+
+
+def with_a_forward_of_its_own():
+    model = llama()
+    layer = model.model.model.layers[0].mlp.down_proj
+    layer.forward = lambda features: 3 * nn.Linear.forward(layer, features)
+    return model
 
 
 def half_frozen():
@@ -112,6 +123,7 @@ MODELS = {
     "whole gradients": lambda: Clipping(tiny("llama")),
     "a head of its own": lambda: llama(tie_word_embeddings=False, vocab_size=98),
     "a hook on an input": lambda: Regularised(tiny("llama")),
+    "a layer with a forward of its own": with_a_forward_of_its_own,
     "frozen": half_frozen,
 }
 
@@ -130,6 +142,17 @@ def test_layers_with_one_input_sum_its_gradient_once(stage):
         train(stage, llama(), window=1, max_steps=1)
     tensors = [call.kwargs["tensor"] for call in all_reduce.call_args_list if "tensor" in call.kwargs]
     assert sum(tensor.shape == (2, 8, 32) for tensor in tensors) == 3 * 4  # Of 3 blocks. Each has 7 divided layers.
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [2, 3])
+def test_each_rank_may_watch_other_layers(stage):
+    def watch(trainer, module):
+        attention = module.model.model.layers[dist.get_rank()].self_attn
+        attention.q_proj.register_forward_hook(lambda *_: None)
+        attention.k_proj.register_full_backward_hook(lambda *_: None)
+
+    assert_trains_right(stage, llama, callbacks=lambda: [hooks(on_train_start=watch)])
 
 
 @pytest.mark.ranks(4)
@@ -226,6 +249,17 @@ class Planned(Net):
         return self.plan
 
 
+class Taught(Planned):
+    """A copy of its block runs first."""
+
+    def on_train_start(self):
+        with dszero.gathered(self):
+            self.teacher = copy.deepcopy(self.frozen)
+
+    def training_step(self, batch, batch_idx):
+        return self.teacher(self.hidden(self.embed(batch[0]))).mean() + self.loss(batch)
+
+
 def fit_planned(stage, model):
     torch.manual_seed(dist.get_rank() * (stage != ALONE))  # Rank 0's draws count.
     return fit(stage, model, DIVIDED, data=DataLoader(dataset(24), 8), use_distributed_sampler=False)
@@ -247,6 +281,7 @@ def test_the_recipe_with_its_fused_layer_passes_verify():
 REFUSED = {
     "finds no pair of column and row layers in Net": Net,
     "frozen gives another result in pieces than whole": lambda: Planned(lambda: nn.Softmax(-1)),
+    "gives another result": lambda: Taught(lambda: nn.Softmax(-1)),
     r"different gradients for frozen\.1\.weight": lambda: Planned(nn.PReLU),
     "norm gets the same input on all ranks": lambda: Planned(plan={"norm": "shared"}),
     "matches none of": lambda: Planned(plan={"absent.*": "row"}),

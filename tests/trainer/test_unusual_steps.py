@@ -1,6 +1,7 @@
 """Steps that use, edit or differentiate weights in ways that the engine does not expect."""
 
 import copy
+import io
 import os
 from unittest import mock
 
@@ -21,6 +22,7 @@ from tests.support.training import (
     assert_trains_as,
     every_stage,
     fit,
+    hooks,
     sharded_stages,
 )
 
@@ -129,6 +131,30 @@ class OwnBackward(Net):
         self.hidden.weight.grad.clamp_(min=0)
 
 
+class BackwardToInputs(Net):
+    def backward(self, loss):
+        loss.backward(inputs=[self.embed.weight, self.back.weight])
+
+
+class PartThenAll(TwoBackwards):
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        self.optimizers().zero_grad()
+        self.manual_backward(loss, retain_graph=True, inputs=list(self.back.parameters()))
+        self.manual_backward(loss)
+        self.optimizers().step()
+
+
+class LateTeacher(Net):
+    def on_train_start(self):
+        with dszero.gathered(self):
+            self.teacher = copy.deepcopy(self.hidden).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        features = self.embed(batch[0])
+        return self.loss(batch) + (self.teacher(features) - self.hidden(features)).square().mean()
+
+
 class Prior(nn.Module):
     def __init__(self):
         super().__init__()
@@ -188,6 +214,25 @@ class NewHead(Net):
 @every_stage
 def test_a_layer_can_be_replaced_in_mid_run(stage):
     assert_trains_as(ALONE, stage, NewHead)
+
+
+@every_stage
+@pytest.mark.parametrize("kind", [BackwardToInputs, PartThenAll, LateTeacher])
+def test_equal_to_one_device(kind, stage):
+    assert_close(fit(stage, kind(), ALL_PARTITIONED if stage == 3 else None), fit(ALONE, kind()))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_a_layer_can_be_pickled_in_mid_run(stage):
+    def save(trainer, module):
+        module.hidden.weight.rate = 3
+        torch.save(module.hidden, file)
+
+    file = io.BytesIO()
+    model = fit(stage, callbacks=[hooks(on_train_end=save)])
+    loaded = torch.load(io.BytesIO(file.getvalue()), "cpu", weights_only=False)
+    assert_close(loaded.state_dict(), model.hidden.state_dict())
+    assert vars(loaded.weight) == {"rate": 3}
 
 
 class Reentrant(Net):

@@ -113,7 +113,7 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
         return args[0] is args[1]  # How `BaseFinetuning` asks whether an optimizer has a parameter.
 
     def sliced(param: Tensor) -> Tensor:
-        if name == "backward" and vars(param).get("ds_is_piece"):  # One of its `inputs`, which only get gradients.
+        if name == "backward":  # One of its `inputs`, which only get gradients.
             return param
         on_use = None if name in _ABOUT_SHAPE or vars(param).get("ds_is_piece") else vars(param).get("ds_on_use")
         if on_use and (present := on_use(param)) is not None:

@@ -1,6 +1,6 @@
 """Which ranks share a batch, and which share a state."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -78,6 +78,11 @@ class Mesh:
                     f"{setting}={count} does not divide the job's {self.size} rank{'s' * (self.size > 1)}. "
                     f"Use {-(-self.size // count) * count} ranks, or {setting}={fewer}."
                 )
+
+    def nearest_size(self, size: int, fits: Callable[[int], bool]) -> int:
+        """For an axis, one that `fits` the model and divides the ranks. It is 1 only if there is no other."""
+        sizes = [each for each in range(2, self.size + 1) if self.size % each == 0 and fits(each)]
+        return min(sizes, key=lambda each: abs(each - size), default=1)
 
     def __str__(self) -> str:
         axes = {"stages": self.stages, "parts of each sequence": self.sequence, "pieces of each layer": self.tensor}

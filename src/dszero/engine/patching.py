@@ -24,37 +24,45 @@ def method_replaced(module: nn.Module, name: str, method: Any) -> Iterator[None]
 
 
 def method_wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """`wrapper` gets the method, and then its arguments. A copy of the module has the plain method."""
+    """`wrapper` gets the method, and then its arguments. A copy of the module has the method as it was."""
     return method_replaced(module, name, _Wrapped(module, name, wrapper))
 
 
 class _Wrapped:
     def __init__(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
         self._module, self._name, self._wrapper, self._method = module, name, wrapper, getattr(module, name)
+        self._own = vars(module).get(name)
         self.__signature__ = inspect.signature(self._method)  # Hugging Face's `generate` chooses its arguments by it.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapper(self._method, *args, **kwargs)
 
     def __reduce__(self) -> Any:
+        if self._own is not None:
+            return functools.partial, (self._own,)
         return functools.partial, (getattr(type(self._module), self._name), self._module)
 
 
-def keep_from_copies(handles: Iterable[RemovableHandle]) -> None:
-    """A copy of a module takes its hooks along. There, these do nothing, and keep nothing alive."""
-    for handle in handles:
-        if (hooks := handle.hooks_dict_ref()) is not None and handle.id in hooks:
-            hooks[handle.id] = _OwnHook(hooks[handle.id])
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether the user has put one on the instance. What a copy of a wrapped module has there does not count."""
+    forward = vars(module).get("forward")
+    while isinstance(forward, functools.partial):
+        forward = forward.func
+    return forward not in (None, type(module).forward)
 
 
-def is_kept_from_copies(hook: Callable[..., Any]) -> bool:
-    """Which also tells the engine's hooks and ours from the user's."""
-    return isinstance(hook, _OwnHook)
+class OwnHook(functools.partial[Any]):
+    """A copy of a module takes its hooks along. There, this one does nothing, and keeps nothing alive."""
 
-
-class _OwnHook(functools.partial[Any]):
     def __reduce__(self) -> Any:
         return functools.partial, (_do_nothing,)
+
+
+def keep_from_copies(handles: Iterable[RemovableHandle]) -> None:
+    """For hooks that are registered already."""
+    for handle in handles:
+        if (hooks := handle.hooks_dict_ref()) is not None and handle.id in hooks:
+            hooks[handle.id] = OwnHook(hooks[handle.id])
 
 
 def _do_nothing(*_: Any) -> None:

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from dszero.engine import keepers, partition, ranks
 from dszero.engine.engine import Engine
 from dszero.engine.gradients import make_gradients_whole, parameters_of, set_gradient
+from dszero.engine.layouts import Partitioned
 from dszero.engine.layouts.base import merge_edits
 from dszero.engine.offload.adaptive import AdaptiveOffload
 from dszero.engine.sharded_tensor import ShardedTensor, exchange, local, local_part, resharded, whole
@@ -63,9 +64,11 @@ class ShardView:
         return [p for p in params if (p.requires_grad or p in covered) and partition.shape_of(p).numel()]
 
     def is_outgrown(self) -> bool:
-        """Whether something trains that the running engine does not cover."""
+        """Whether something trains that the running engine does not cover. Stage 3 must know frozen weights too."""
         if any(param.requires_grad for param in self._frozen):
             return True
+        if self.engine and isinstance(self.engine.layout, Partitioned):
+            return not self.params.issuperset(self.module.parameters())
         added = {param for optimizer in self.optimizers for param in parameters_of(optimizer)} - self.params
         return bool(added) and not added.isdisjoint(self.module.parameters())
 

@@ -25,7 +25,7 @@ class ExpertRun(Run):
         super().__init__(trainer, settings, view, mesh)
         self._plan, self._steps_need_all_ranks = ExpertPlan.of(self.module, mesh, settings.gathers_weights), True
         self._weights = list(self._plan.cuts())
-        self._exchange = Exchange(self._plan, not settings.gathers_weights, self._before_exchange)
+        self._exchange = Exchange(self._plan, lambda: view.engine.layout if view.engine else None)
 
     @override
     def _lay_out_weights(self) -> None:
@@ -43,10 +43,6 @@ class ExpertRun(Run):
         engine = super()._new_engine(config, params, fp32_gradients)
         engine.after_autograd = self._exchange.end_step
         return engine
-
-    def _before_exchange(self) -> None:
-        if self.view.engine is not None:
-            self.view.engine.layout.before_exchange()
 
     @override
     def _describe_layout(self, facts: Facts) -> list[str]:

@@ -13,7 +13,7 @@ from dszero.trainer.shared_run import SharedRun
 class SequenceRun(SharedRun):
     @override
     def _model_problems(self) -> Iterator[str]:
-        yield from sequence_problems(self.module, self.mesh.sequence)
+        yield from sequence_problems(self.module, self.mesh)
         yield from super()._model_problems()
 
     @override

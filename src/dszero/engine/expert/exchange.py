@@ -1,5 +1,6 @@
 """Sends tokens to the ranks of their experts and back, with the all-to-all of DeepSpeed's AutoEP."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -10,12 +11,13 @@ from torch import Tensor, nn
 
 from dszero.engine.expert.plan import ExpertPlan
 from dszero.engine.gradients import once_differentiable
-from dszero.engine.lockstep import Lockstep
+from dszero.engine.layouts.base import Layout
+from dszero.engine.lockstep import Lockstep, Turn
 
-_TURNS = _FORWARD, _BACKWARD, _RETURN = "runs {}", "runs the backward of {}", "returns the gradients of {}"
+_FORWARD, _BACKWARD, _RETURN = "runs {}", "runs the backward of {}", "returns the gradients of {}"
 _ADVICE = (
     "Under parallel.expert, every rank must run the same layers of experts in the same order, in the forward and the "
-    "backward. Let no branch or loss depend on the rank's batch there, or run inside dszero.gathered."
+    "backward. Let no branch, loss or choice of `inputs` leave one out on some ranks, or run inside dszero.gathered."
 )
 
 
@@ -34,31 +36,24 @@ class Trip(Protocol):
 class Exchange:
     """Starts the trips of one run. A rank that comes to a trip alone would wait for ever, or get another's rows."""
 
-    def __init__(self, plan: ExpertPlan, checks_turns: bool, before_backward: Callable[[], None]) -> None:
-        """Stage 3 checks the turns of all modules by itself."""
-        self._mesh, self._before_backward = plan.mesh, before_backward
-        self._names = plan.layers
-        doings = ["ends its step", *(turn.format(name) for name in plan.layers.values() for turn in _TURNS)]
-        self._events = {doing: number for number, doing in enumerate(doings)}
-        self._lockstep = Lockstep(doings, _ADVICE) if checks_turns else None
+    def __init__(self, plan: ExpertPlan, layout: Callable[[], Layout | None]) -> None:
+        self._plan, self._layout, self._lockstep = plan, layout, Lockstep()
 
     def trip(self, experts: nn.Module, counts: Tensor, rows: Tensor) -> Trip:
         """`counts` says how many of the `rows` go to each expert."""
-
-        def take_turn(turn: str) -> None:
-            self._pass_through(self._events[turn.format(self._names[experts])])
-            if turn == _BACKWARD:
-                self._before_backward()
-
+        take_turn = functools.partial(self._take_turn, self._plan.layers[experts])
         take_turn(_FORWARD)
-        return _Trip(counts, rows, self._mesh.across_pieces(), take_turn)
+        return _Trip(counts, rows, self._plan.mesh.across_pieces(), take_turn)
+
+    def _take_turn(self, name: str, doing: str) -> None:
+        layout = self._layout()
+        ((layout and layout.lockstep) or self._lockstep).pass_through(Turn(doing.format(name), _ADVICE))
+        if layout and doing == _BACKWARD:
+            layout.before_exchange()
 
     def end_step(self) -> None:
-        self._pass_through(0)
-
-    def _pass_through(self, event: int) -> None:
-        if self._lockstep:
-            self._lockstep.pass_through(event)
+        if not ((layout := self._layout()) and layout.lockstep):
+            self._lockstep.end_step()
 
 
 class _Trip:

@@ -86,8 +86,7 @@ class ExpertPlan:
         size = self.mesh.expert
         setting, counts = f"parallel.expert={size}", {name: count_of(each) for each, name in self.layers.items()}
         if uneven := [f"{name} ({count})" for name, count in counts.items() if count % size]:
-            fitting = [n for n in range(1, self.mesh.size + 1) if not any(each % n for each in counts.values())]
-            nearest = min((n for n in fitting if self.mesh.size % n == 0), key=lambda n: (n == 1, abs(n - size)))
+            nearest = self.mesh.nearest_size(size, lambda n: all(count % n == 0 for count in counts.values()))
             yield f"{setting} does not divide the experts of {some(uneven, 3)}. Set it to {nearest}."
             return
         owners: dict[Tensor, set[nn.Module]] = {}

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from dszero.engine.lockstep import Lockstep
 from dszero.engine.sharded_tensor import ShardedTensor
 from dszero.engine.split import Split
 
@@ -42,6 +43,8 @@ class Layout(ABC):
     reuses_gradient_memory: bool = False
     can_defer: bool = False
     """Whether gradients can stay local and unreduced until a later backward."""
+    lockstep: Lockstep | None = None
+    """Of a layout that communicates inside a step, and ends each step in it."""
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         self.engine = engine

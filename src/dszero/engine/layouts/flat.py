@@ -19,8 +19,13 @@ from dszero.engine.split import Split
 
 _LEFT_ON_PARAMETERS = {
     "_dp_group", "_hp_mapping", "_index_in_param_group", "get_full_hp_grad", "get_full_hp_param", "grad_accum",
-    "load_hp_checkpoint_state", "param_idx_in_group", "set_full_hp_grad", "set_full_hp_param",
+    "load_hp_checkpoint_state", "param_idx_in_group", "set_full_hp_grad", "set_full_hp_param", "__getstate__",
 }  # fmt: skip
+
+
+def _users_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """For a pickle of a parameter, which could not hold the engine's process group."""
+    return {name: value for name, value in attributes.items() if name not in _LEFT_ON_PARAMETERS}
 
 
 class Flat(Layout):
@@ -50,6 +55,8 @@ class Flat(Layout):
         recycles = params[0].is_cpu and not zero.cpu_offload and zero.contiguous_gradients
         self._recycler = Recycler(size, zero.dtype, params[0].device) if recycles else None
         self._homes = {param: param.data for param in self.shards}
+        for param in (param for param in params if not cut_of(param)):
+            vars(param)["__getstate__"] = functools.partial(_users_attributes, vars(param))
         self._no_gradients = [SimpleNamespace(flat_partition=each.new_zeros(1).expand_as(each)) for each in masters]
 
     def _shards_in(self, group: int) -> Iterator[tuple[Tensor, Shard]]:

@@ -11,17 +11,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from dszero.engine import partition
+from dszero.engine.layouts.turns import Turns
 from dszero.engine.lockstep import Lockstep
 from dszero.engine.patching import keep_from_copies
-from dszero.errors import some
 
 _PINNED = -1
 """Stands among the ids of the modules that use a parameter."""
-_FORWARD, _BACKWARD, _REDUCING = "uses {}", "runs the backward of {}", "has a gradient for {}"
-_ADVICE = (
-    "At stage 3, every rank must use the same ones in the same order. Name the module that chooses between them in "
-    "deepspeed.zero_optimization.leaf_module, or use stage 2."
-)
 
 
 class Gathering:
@@ -30,8 +25,7 @@ class Gathering:
         self._paused: list[set[nn.Module]] = []
         self._pinned: dict[Any, None] = {}
         self.graph_is_kept = False
-        self._lockstep: Lockstep | None = None
-        self._events: dict[tuple[str, int], int] = {}
+        self._turns: Turns | None = None
         self._mend_forward()
         self._mend_repeated_backward()
         self._handles = [handle for module in root.modules() for handle in self._mend_outputs(module)]
@@ -40,36 +34,13 @@ class Gathering:
         for param in root.parameters():
             vars(param).update(ds_prefetches=root.ds_inflight_param_registry, ds_on_use=self._on_use)
 
-    def keep_ranks_in_step(self, reducer: Any) -> None:
-        """`reducer` is the engine's optimizer, if it trains."""
-        root, gatherer = self._root.get_submodule("module"), self._gatherer
-        name_of = {id(param): name for name, param in root.named_parameters()}
-        name_of |= {id(module): some(names, 3) for module in root.modules() if (names := _gathers(module, name_of))}
-        events = [(doing, key) for doing in (_FORWARD, _BACKWARD, _REDUCING) for key in name_of]
-        self._events = {event: number for number, event in enumerate(events, 1)}
-        self._lockstep = Lockstep(["ends its step", *(doing.format(name_of[key]) for doing, key in events)], _ADVICE)
-
-        def announce(owner: Any, method: str, doing: str, is_idle: Callable[[Any], bool]) -> None:
-            def run(subject: Any, action: Callable[[Any], None] = getattr(owner, method)) -> None:  # noqa: B008
-                if not is_idle(subject):
-                    self._pass_through(doing, subject)
-                action(subject)
-
-            setattr(owner, method, run)
-
-        announce(gatherer, "pre_sub_module_forward_function", _FORWARD, self.is_paused)
-        announce(gatherer, "pre_sub_module_backward_function", _BACKWARD, lambda _: False)
-        if reducer is not None:
-            method = "reduce_ready_partitions_and_remove_grads"
-            announce(reducer, method, _REDUCING, lambda _: reducer._coalesce_grad_reduction)
-
-    def _pass_through(self, doing: str, subject: object) -> None:
-        if self._lockstep and (event := self._events.get((doing, id(subject)))):
-            self._lockstep.pass_through(event)
+    def keep_ranks_in_step(self, reducer: Any) -> Lockstep:
+        self._turns = Turns(self._root.get_submodule("module"), self._gatherer, reducer, self.is_paused)
+        return self._turns.lockstep
 
     def end_step(self) -> None:
-        if self._lockstep and not self._paused:
-            self._lockstep.pass_through(0)
+        if self._turns and not self._paused:
+            self._turns.lockstep.end_step()
 
     def _mend_forward(self) -> None:
         from deepspeed.runtime.zero import parameter_offload
@@ -91,7 +62,8 @@ class Gathering:
 
     def _mend_repeated_backward(self) -> None:
         """The engine gathers for one backward a forward, so weights stay whole if a backward keeps its graph."""
-        gather = self._gatherer.pre_sub_module_backward_function
+        gather, coordinator = self._gatherer.pre_sub_module_backward_function, self._gatherer.get_param_coordinator()
+        release = self._gatherer.post_sub_module_backward_function
 
         def gather_and_pin(module: nn.Module) -> None:
             gather(module)
@@ -99,7 +71,13 @@ class Gathering:
             if self.graph_is_kept:
                 self._pin_weights_of(module)
 
+        def release_if_gathered(module: nn.Module) -> None:
+            # An earlier backward, to some `inputs` only, may have gathered for the module and stopped inside it.
+            if not self._pinned or coordinator._PartitionedParameterCoordinator__active_backward_submodules:
+                release(module)
+
         self._gatherer.pre_sub_module_backward_function = gather_and_pin
+        self._gatherer.post_sub_module_backward_function = release_if_gathered
 
     def _mend_outputs(self, module: nn.Module) -> list[Any]:
         """The engine finds a module's backward by the tensors in its output, and calls `vars` on any other value."""
@@ -126,7 +104,8 @@ class Gathering:
         """Inside a step, gather a weight that the user's code reaches past its module, as through `parameters()`."""
         if self._paused or not self._root._parameters._in_forward:  # type: ignore[attr-defined]
             return None
-        self._pass_through(_FORWARD, param)
+        if self._turns:
+            self._turns.take(param)
         self._await_writes()
         partition.hold(param, _PINNED)
         self.pin(param)
@@ -181,10 +160,6 @@ class Gathering:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-
-
-def _gathers(module: nn.Module, name_of: dict[int, str]) -> list[str]:
-    return [name_of[id(param)] for param in module.parameters(recurse=bool(vars(module).get("_z3_leaf")))]
 
 
 @dataclass

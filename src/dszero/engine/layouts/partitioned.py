@@ -71,7 +71,7 @@ class Partitioned(Layout):
         self.zero = zero = engine.optimizer
         self.gathering = Gathering(engine.module, zero.parameter_offload if params else zero)
         if not engine.is_deepcompile_enabled():  # Its graphs communicate by themselves, and it has its own check.
-            self.gathering.keep_ranks_in_step(zero if params else None)
+            self.lockstep = self.gathering.keep_ranks_in_step(zero if params else None)
         if not params:
             return
 

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dszero.engine.blocks import decoder_blocks, outermost
-from dszero.engine.patching import method_replaced, method_wrapped
+from dszero.engine.mesh import Mesh
+from dszero.engine.patching import OwnHook, method_replaced, method_wrapped
 from dszero.engine.sequence import exchange
 from dszero.engine.sequence.attention import WHOLE_LENGTH, Attention
 from dszero.errors import ConfigError, StepError
@@ -34,15 +35,16 @@ def decoders_in(module: nn.Module) -> list[Any]:
     return outermost(module, lambda each: decoder_blocks(each) is not None)
 
 
-def sequence_problems(module: nn.Module, size: int) -> Iterator[str]:
+def sequence_problems(module: nn.Module, mesh: Mesh) -> Iterator[str]:
     if not (decoders := decoders_in(module)):
         name = type(module).__name__
-        yield f"parallel.sequence={size} needs a Hugging Face decoder, and {name} has none. Remove the setting."
+        yield f"parallel.sequence={mesh.sequence} needs a Hugging Face decoder, and {name} has none. Remove it."
     for model in decoders:
-        yield from _decoder_problems(model, size)
+        yield from _decoder_problems(model, mesh)
 
 
-def _decoder_problems(model: Any, size: int) -> Iterator[str]:
+def _decoder_problems(model: Any, mesh: Mesh) -> Iterator[str]:
+    size = mesh.sequence
     setting, name, config = f"parallel.sequence={size}", type(model).__name__, model.config.get_text_config()
     mixes_tokens = any(isinstance(each, nn.Conv1d) for each in model.modules())
     if getattr(config, "attn_temperature_tuning", False):
@@ -56,7 +58,7 @@ def _decoder_problems(model: Any, size: int) -> Iterator[str]:
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]
     if size not in fitting:
-        nearest = min(fitting, key=lambda each: abs(each - size))
+        nearest = mesh.nearest_size(size, fitting.__contains__)
         yield f"{setting} does not divide {name}'s {heads} heads and {key_heads} key heads. Set it to {nearest}."
 
 
@@ -79,21 +81,15 @@ class SplitDecoder:
                 if hasattr(model, name):
                     scope.enter_context(method_wrapped(model, name, wrapper))
             for block in self._blocks:
-                scope.enter_context(block.register_forward_pre_hook(self._cut_block_input, with_kwargs=True))
-            scope.enter_context(self._blocks[-1].register_forward_hook(self._join_blocks, with_kwargs=True))
+                scope.enter_context(block.register_forward_pre_hook(OwnHook(self._cut_block_input), with_kwargs=True))
+            scope.enter_context(self._blocks[-1].register_forward_hook(OwnHook(self._join_blocks), with_kwargs=True))
             if head is not None:
-                scope.enter_context(head.register_forward_pre_hook(self._cut_head_input))
-                scope.enter_context(head.register_forward_hook(self._join_logits))
+                scope.enter_context(head.register_forward_pre_hook(OwnHook(self._cut_head_input)))
+                scope.enter_context(head.register_forward_hook(OwnHook(self._join_logits)))
                 if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
-                    loss = functools.partial(self._loss, model.loss_function)
+                    loss = _Loss(self._loss, model.loss_function)
                     scope.enter_context(method_replaced(model, "_loss_function", loss))
             yield
-
-    def __deepcopy__(self, memo: Any) -> "SplitDecoder":
-        """A copy of the model has the hooks, which stay idle."""
-        idle = copy.copy(self)
-        idle._length, idle._has_labels = None, False
-        return idle
 
     def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with mock.patch.object(self, "_is_on", lambda: False):
@@ -187,6 +183,12 @@ class SplitDecoder:
             kwargs["num_items_in_batch"] = (shifted != ignored).sum()
         kwargs["shift_labels"] = exchange.own_part(shifted, self._group)
         return exchange.summed(original(part, None, *args, **kwargs), self._group)
+
+
+class _Loss(functools.partial[Tensor]):
+    def __reduce__(self) -> Any:
+        """A copy of the model gets the original."""
+        return copy.copy, self.args
 
 
 class _NoCache:

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from dszero.engine import divided, ranks
 from dszero.engine.blocks import can_be_called
+from dszero.engine.patching import OwnHook
 from dszero.engine.sharded_tensor import local
 from dszero.engine.tensor.plan import COLUMN, ROW, SHARED, Plan
 from dszero.engine.view import ShardView
@@ -54,9 +55,9 @@ def comparing_blocks(plan: Plan, view: ShardView) -> Iterator[None]:
     heard: set[nn.Module] = set()
     with ExitStack() as scope:
         for shared in (each for each, style in plan.styles.items() if style == SHARED):
-            scope.enter_context(shared.register_forward_pre_hook(require_own_input))
+            scope.enter_context(shared.register_forward_pre_hook(OwnHook(require_own_input)))
         for block in _smallest_blocks(plan.module, plan):
-            scope.enter_context(block.register_forward_hook(compare, with_kwargs=True))
+            scope.enter_context(block.register_forward_hook(OwnHook(compare), with_kwargs=True))
         yield
 
 

@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.modules.module import _has_any_global_hook
 
 from dszero.engine import divided
 from dszero.engine.gradients import once_differentiable
-from dszero.engine.patching import is_kept_from_copies, keep_from_copies, method_wrapped
+from dszero.engine.patching import OwnHook, method_wrapped
 from dszero.engine.tensor.plan import COLUMN, HEAD, ROW, SHARED, Plan
 
 
@@ -30,8 +29,7 @@ def running_divided(plan: Plan) -> Iterator[None]:
                 forward = _Forward(layer, style, group, inputs)
                 scope.enter_context(method_wrapped(layer, "forward", torch.compiler.disable(forward.run)))
             if style == COLUMN:
-                handle = layer.register_forward_pre_hook(torch.compiler.disable(forward.share_input))
-                keep_from_copies([scope.enter_context(handle)])
+                scope.enter_context(layer.register_forward_pre_hook(OwnHook(torch.compiler.disable(forward.share))))
             for param in layer.parameters() if style == SHARED else ():
                 was_trained, param.requires_grad = param.requires_grad, True  # It may be unfrozen later.
                 scope.enter_context(param.register_hook(functools.partial(_summed, group)))
@@ -52,16 +50,23 @@ class _Inputs:
     def __init__(self, group: dist.ProcessGroup) -> None:
         from deepspeed.module_inject.layers import ColumnParallel
 
-        self._apply = functools.partial(ColumnParallel.apply, group)
+        self._apply, self._ranks = functools.partial(ColumnParallel.apply, group), group.size()
         self.latest: tuple[Tensor, int, Tensor] | None = None
 
     def summing(self, input: Tensor) -> Tensor:
         return self._apply(input.contiguous())  # Its backward would lose the sum of a gradient that is not contiguous.
 
-    def summing_once(self, input: Tensor) -> Tensor:
+    def shared(self, input: Tensor) -> Tensor:
+        """Its gradient is averaged, which is also right for what a user's hook computes from it on all ranks."""
         if self.latest is None or self.latest[0] is not input or self.latest[1] != input._version:
-            self.latest = input, input._version, self.summing(input)
+            self.latest = input, input._version, self.summing(_scaling_gradient(input, 1 / self._ranks))
         return self.latest[2]
+
+
+def _scaling_gradient(tensor: Tensor, factor: float) -> Tensor:
+    if (view := tensor.view_as(tensor)).requires_grad:
+        view.register_hook(lambda gradient: gradient * factor)
+    return view
 
 
 class _Forward:
@@ -70,15 +75,15 @@ class _Forward:
 
         self._layer, self._style, self._group, self._inputs = layer, style, group, inputs
         self._sum, self._join = RowParallel.apply, GatherFromTensorParallelRegion.apply
-        self._has_shared_input = False
+        self._shared: Tensor | None = None
 
-    def share_input(self, layer: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
-        """As a hook, since stage 3's give each layer a tensor of its own. A user's hook must get the true input."""
-        hooks = [*layer._forward_pre_hooks.values(), *layer._forward_hooks.values(), *layer._backward_hooks.values()]
-        is_watched = _has_any_global_hook() or not all(map(is_kept_from_copies, hooks))
-        has_gradient = len(args) == 1 and torch.is_grad_enabled() and args[0].requires_grad
-        self._has_shared_input = has_gradient and not is_watched and not divided.is_held(layer.weight)
-        return (self._inputs.summing_once(args[0]),) if self._has_shared_input else None
+    def share(self, layer: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
+        """A hook, to come before stage 3's. It must not depend on the user's hooks, which one rank may have alone."""
+        is_due = (
+            len(args) == 1 and torch.is_grad_enabled() and args[0].requires_grad and not divided.is_held(layer.weight)
+        )
+        self._shared = self._inputs.shared(args[0]) if is_due else None
+        return None if self._shared is None else (self._shared,)
 
     def run(self, plain: Callable[[Tensor], Tensor], /, input: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
@@ -88,9 +93,11 @@ class _Forward:
         return once_differentiable(in_pieces(input, weight, bias), "parallel.tensor")
 
     def _as_column(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        is_shared, self._has_shared_input = self._has_shared_input, False
-        output = F.linear(input if is_shared else self._inputs.summing(input), weight, bias)
-        sizes = [output.shape[-1]] * self._group.size()
+        shared, self._shared, size = self._shared, None, self._group.size()
+        # A later hook may have computed another input from it, with weights that need the whole gradient.
+        is_shared = shared is not None and shared.data_ptr() == input.data_ptr()
+        output = F.linear(_scaling_gradient(input, size) if is_shared else self._inputs.summing(input), weight, bias)
+        sizes = [output.shape[-1]] * size
         return self._join(self._group, output, sizes) if self._style == HEAD else output
 
     def _as_row(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from dszero.engine import partition
 from dszero.engine.blocks import is_from_hugging_face, outermost
 from dszero.engine.cut import Cut
 from dszero.engine.mesh import Mesh
+from dszero.engine.patching import has_own_forward
 from dszero.errors import ConfigError, raise_problems, some
 
 COLUMN, ROW, SHARED = "column", "row", "shared"
@@ -91,7 +92,7 @@ class Plan:
                 owners.setdefault(param, set()).add(self.cut(parent, param))
         if uneven := [f"{name} ({count})" for name, count in units.items() if count % size]:
             names = some(uneven, 3)
-            nearest = max(n for n in range(1, size) if all(count % n == 0 for count in units.values()))
+            nearest = self.mesh.nearest_size(size, lambda n: all(count % n == 0 for count in units.values()))
             yield f"parallel.tensor={size} does not divide the heads or features of {names}. Set it to {nearest}."
         if tied := [name for name, param in self.module.named_parameters() if len(owners[param]) > 1]:
             yield f"parallel.tensor: {some(tied)} is tied to a layer that is divided otherwise. Leave both whole."
@@ -116,7 +117,7 @@ def _matching(module: nn.Module, pattern: str) -> list[tuple[str, nn.Module]]:
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward and "weight" in module._parameters
+    return type(module).forward is nn.Linear.forward and "weight" in module._parameters and not has_own_forward(module)
 
 
 def _has_weights(module: nn.Module, recurse: bool = True) -> bool:

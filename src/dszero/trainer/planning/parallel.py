@@ -39,7 +39,7 @@ class Share:
         if mesh.expert > 1:
             self._divide_experts(copy, scope)
         if mesh.sequence > 1:
-            raise_problems(sequence_problems(copy, mesh.sequence))
+            raise_problems(sequence_problems(copy, mesh))
             self.exchanges = _ALL_TO_ALLS_A_BLOCK * sum(len(decoder_blocks(each) or ()) for each in decoders_in(copy))
 
     @property
