@@ -8,7 +8,7 @@ import torch
 import dszero
 from tests.support import parallel
 from tests.support.decoders import Decoder, tiny
-from tests.support.parallel import llama, mixtral
+from tests.support.parallel import Penalised, llama, mixtral
 from tests.support.training import ALONE, assert_close, hooks
 
 LARGE = {
@@ -50,11 +50,6 @@ def test_a_block_that_the_user_has_compiled(axis, stage):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("axis", ["tensor", "sequence"])
 def test_steps_that_neither_axis_can_take(axis):
-    class Penalised(Decoder):
-        def training_step(self, batch):
-            loss = super().training_step(batch)
-            return torch.autograd.grad(loss, self.model.get_input_embeddings().weight, create_graph=True)[0].sum()
-
     class Fetching(Decoder):
         def training_step(self, dataloader_iter):
             return super().training_step(next(dataloader_iter)[0])

@@ -14,7 +14,7 @@ import dszero
 from dszero.callbacks import GradientMonitor, ShardedEMA
 from tests.support import parallel
 from tests.support.decoders import Decoder, tiny
-from tests.support.parallel import Fused, batches, llama, loader, mixtral
+from tests.support.parallel import Fused, Penalised, batches, llama, loader, mixtral
 from tests.support.training import ALONE, DDP, assert_close, every_stage, fit, hooks, lightning_log, trainer_for
 
 DIVIDED = {"parallel": {"expert": 2}}
@@ -286,12 +286,6 @@ def test_the_users_code_sees_true_shapes_and_never_a_piece(stage):
 class Repeating(Decoder):
     def training_step(self, batch):
         return sum(Decoder.training_step(self, batch) for _ in range(1 + dist.get_rank()))
-
-
-class Penalised(Decoder):
-    def training_step(self, batch):
-        loss = super().training_step(batch)
-        return torch.autograd.grad(loss, self.model.get_input_embeddings().weight, create_graph=True)[0].sum()
 
 
 class Selective(Decoder):

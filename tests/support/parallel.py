@@ -71,6 +71,12 @@ class Fused(Decoder):
         return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-2, fused=True)
 
 
+class Penalised(Decoder):
+    def training_step(self, batch):
+        loss = super().training_step(batch)
+        return torch.autograd.grad(loss, self.model.get_input_embeddings().weight, create_graph=True)[0].sum()
+
+
 def assert_as_near_as_unsplit(axis, stage, precision, make=llama):
     """To fp32, in half precision."""
     exact = train(axis, ALONE, make())
