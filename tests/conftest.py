@@ -1,10 +1,13 @@
+import gc
 import inspect
+import itertools
 import os
 
 import pytest
 from hypothesis import settings
 
 from tests.support.ranks import Ranks
+from tests.support.selection import covering
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -19,6 +22,25 @@ def _pool(count):
 
 def pytest_addoption(parser):
     parser.addoption("--ranks", type=int, default=2, help="how many ranks run the tests that name no number")
+    parser.addoption(
+        "--cases",
+        choices=("quick", "covering", "all"),
+        default="all",
+        help="of each test on ranks or in subprocesses: one case, a covering set, or all",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    kept = []
+    for name, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        kept += _chosen(list(cases), config.getoption("cases"), name)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+    gc.freeze()
+
+
+def _chosen(cases, amount, name):
+    return cases
 
 
 @pytest.hookimpl(tryfirst=True)

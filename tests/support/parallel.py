@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler
 
+from tests.support import oracles
 from tests.support.decoders import WORDS, Decoder, tiny
 from tests.support.training import ALONE, assert_close, fit
 
@@ -45,9 +46,10 @@ def train(axis, stage, model, size=2, settings=None, window=2, ckpt_path=None, *
 
 
 def assert_trains_right(axis, stage, make, size=2, settings=None, tolerance=1e-5, callbacks=list, **flags):
-    actual, expected = (
-        train(axis, each, make(), size, settings, callbacks=callbacks(), **flags) for each in (stage, ALONE)
-    )
+    def run(each):
+        return train(axis, each, make(), size, settings, callbacks=callbacks(), **flags)
+
+    actual, expected = run(stage), oracles.once(lambda: run(ALONE), axis, make, size, callbacks, *flags.items())
     assert (
         max((new - old).abs().max() for new, old in zip(expected.parameters(), make().parameters(), strict=True)) > 1e-3
     )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
+from tests.support import oracles
 from tests.support.training import ALONE, GLOBAL_BATCH, WIDTH, WORDS, Net, assert_close, dataset, trainer_for
 
 needs_a_device_a_rank = pytest.mark.skipif(
@@ -77,7 +78,8 @@ def fit_as(layout, model, settings=None, data=None, collate_fn=None, validate=Fa
 
 
 def assert_trains_as_one_device(layout, make=Chain, settings=None, callbacks=list, **flags):
-    expected = fit_as(ALONE, make(), callbacks=callbacks(), **flags)
+    recipe = make, callbacks, *flags.items()
+    expected = oracles.once(lambda: fit_as(ALONE, make(), callbacks=callbacks(), **flags), "pipeline", *recipe)
     actual = fit_as(layout, make(), settings, callbacks=callbacks(), **flags)
     start = make()
     start.configure_model()

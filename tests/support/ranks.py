@@ -22,7 +22,7 @@ SECONDS_A_CALL = 120
 _SECONDS_AFTER_A_FAILURE = 3
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["dszero", "torch._dynamo"])
+_context.set_forkserver_preload(["tests.support.preload"])
 
 
 def devices(count):
@@ -46,6 +46,7 @@ class Ranks:
         for pipe in self._pipes:
             pipe.send((function.__module__, function.__name__, args, kwargs))
         results, failures, deadline = {}, [], time.monotonic() + self.seconds
+        heard = []
         while waiting := [pipe for pipe in self._pipes if pipe not in results]:
             ready = wait(waiting, max(deadline - time.monotonic(), 0))
             if not ready:
@@ -53,7 +54,8 @@ class Ranks:
                 break
             for pipe in ready:
                 try:
-                    failure, results[pipe] = pipe.recv()
+                    failure, results[pipe], warned = pipe.recv()
+                    heard += warned
                 except (EOFError, ConnectionError):
                     failure, results[pipe] = "The process died.", None
                 if failure:
@@ -62,6 +64,8 @@ class Ranks:
         if failures:
             self.stop()
             raise RankFailure("\n".join(failures))
+        for warning in dict.fromkeys(heard):  # Raised on one rank, it would leave the others in a collective.
+            warnings.warn_explicit(*warning)
         return [results[pipe] for pipe in self._pipes]
 
     def _start(self):
@@ -89,7 +93,6 @@ def _serve(rank, count, folder, pipe):
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    warnings.simplefilter("ignore")
     if torch.cuda.is_available():
         torch.cuda.set_device(devices(count)[rank])
     backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
@@ -103,6 +106,9 @@ def _serve(rank, count, folder, pipe):
             gc.freeze()
         module, name, args, kwargs = pipe.recv()
         try:
-            pipe.send((None, getattr(importlib.import_module(module), name)(*args, **kwargs)))
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", append=True)
+                result = getattr(importlib.import_module(module), name)(*args, **kwargs)
+            pipe.send((None, result, [(str(each.message), each.category, each.filename, each.lineno) for each in caught]))
         except BaseException:
-            pipe.send((traceback.format_exc(), None))
+            pipe.send((traceback.format_exc(), None, []))

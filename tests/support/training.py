@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import dszero
+from tests.support import oracles
 from tests.support.ranks import devices
 
 DDP, ALONE = "ddp", "alone"
@@ -110,6 +111,9 @@ def trainer_for(stage, settings=None, **flags):
 
 
 def fit(stage, model=None, settings=None, *, batches=3, validate=False, ckpt_path=None, data=None, **flags):
+    if model is None and stage in (DDP, ALONE):
+        options = {"batches": batches, "validate": validate, "ckpt_path": ckpt_path, "data": data, **flags}
+        return oracles.once(lambda: fit(stage, Net(), **options), "fit", stage, *options.items())
     model = Net() if model is None else model
     trainer = trainer_for(stage, settings, **flags)
     trainer.fit(
@@ -128,7 +132,8 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def assert_trains_as(oracle, stage, make=Net, settings=None, callbacks=list, **flags):
     """Fit a model under each strategy. Returns both, once their weights are seen to have moved, and alike."""
-    expected = fit(oracle, make(), callbacks=callbacks(), **flags)
+    recipe = oracle, make, callbacks, *flags.items()
+    expected = oracles.once(lambda: fit(oracle, make(), callbacks=callbacks(), **flags), "trains as", *recipe)
     actual = fit(stage, make(), settings, callbacks=callbacks(), **flags)
     start = make().state_dict()
     assert max((value - start[name]).abs().max() for name, value in expected.state_dict().items()) > 1e-3
