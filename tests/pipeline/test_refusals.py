@@ -1,6 +1,5 @@
 """What a pipeline cannot run right raises on every rank, and leaves the weights as they were."""
 
-import math
 import re
 
 import pytest
@@ -92,15 +91,13 @@ CASES = {
     "needs automatic optimization": stack(automatic_optimization=False),
     "Stack.backward would not run": stack(backward=lambda self, loss: loss.backward()),
     "Move the call to a hook": stack(loss=lambda m, batch: Net.loss(m, batch) + dszero.tensors.norm(m, "weight")),
-    "neither a mean nor a sum": criterion(lambda logits, labels: F.cross_entropy(logits, labels).sqrt()),
     "is neither a mean": criterion(lambda logits, labels: torch.norm(logits)),
-    "may or may not grow": criterion(lambda logits, labels: logits.square().sum() / (logits.numel() * math.log(2))),
-    "scaled by a number": criterion(lambda logits, labels: logits.square().sum() / 2),
-    "is scaled by a": criterion(lambda logits, labels: logits.square().sum() / torch.tensor(50.0)),
+    "nor a function of such": criterion(lambda x, y: F.cross_entropy(x @ x.T, torch.arange(len(y), device=y.device))),
+    "The loss is neither": criterion(lambda x, y: (F.cross_entropy(x, y, reduction="none") / len(y)).sum()),
+    "or is not linear in them": criterion(lambda x, y: F.cross_entropy(x, y).sqrt() + x.square().mean()),
     "adds a sum to a mean": criterion(lambda logits, labels: F.cross_entropy(logits, labels) + logits.sum()),
     "adds means over different counts": criterion(lambda x, y: F.cross_entropy(x, uneven(y)) + x.square().mean()),
     "pipeline_weight returned -1": stack(pipeline_weight=lambda self, batch: -1),
-    "does not work element by element": stack(configure_optimizers=lambda m: torch.optim.Adafactor(m.parameters())),
 }
 
 

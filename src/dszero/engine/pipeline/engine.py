@@ -66,7 +66,9 @@ class StagedEngine(Engine):
     def run(self, stage: Stage) -> float:
         """Take one batch through the pipeline. Returns the seconds for which this stage computed."""
         with self._gradients_aside() if stage.training else contextlib.nullcontext(), stage.intercepting():
-            return self.deepspeed.run(stage)
+            seconds = self.deepspeed.run(stage)
+            stage.conclude()
+        return seconds
 
     @contextlib.contextmanager
     def _gradients_aside(self) -> Iterator[None]:

@@ -31,7 +31,10 @@ class Step(Protocol):
     def run(self, index: int) -> Tensor | None:
         """Returns what to differentiate, if anything."""
 
-    def in_layer(self, is_last: bool) -> AbstractContextManager[None]: ...
+    def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_last: bool) -> Any: ...
+
+    def conclude(self, route: Callable[[Any], AbstractContextManager[None]], is_last: bool) -> None:
+        """After the last backward."""
 
 
 @dataclass
@@ -52,8 +55,8 @@ class Crossing:
     """None after a failure, and from the last stage."""
 
 
-class _Cut(BaseException):
-    """Not an `Exception`, which the user's code might catch."""
+class Cut(BaseException):
+    """Ends the step at a later stage's layer. Not an `Exception`, which the user's code might catch."""
 
 
 class Stage:
@@ -68,7 +71,7 @@ class Stage:
         self.is_cut_short = False
         """Whether this stage or an earlier one has failed."""
         self._audits, self._index = audit, -1
-        self._pass: _Pass | None = None
+        self._pass: _Pass | _Routed | None = None
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -120,6 +123,33 @@ class Stage:
         except Exception as error:
             self.failure = error
 
+    def conclude(self) -> None:
+        @contextmanager
+        def route(call: Callable[..., Any]) -> Iterator[None]:
+            self._pass = _Routed(self.plan, call)
+            try:
+                yield
+            finally:
+                self._pass = None
+
+        if not self.failure and not self.is_cut_short:
+            draws.reseed(self.device, self.seed, 0)
+            self.step.conclude(route, self.plan.mesh.is_last)
+
+
+class _Routed:
+    """A pass in which `call` gets each layer's name, a function that runs it, and its arguments."""
+
+    def __init__(self, plan: Plan, call: Callable[..., Any]) -> None:
+        self._plan, self._call, self.is_inside_layer = plan, call, False
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.is_inside_layer = True
+        try:
+            return self._call(self._plan.names[module], lambda: forward(*args, **kwargs), (args, kwargs))
+        finally:
+            self.is_inside_layer = False
+
 
 class _Pass:
     """The forward of one micro-batch."""
@@ -138,7 +168,7 @@ class _Pass:
         draws.reseed(self.stage.device, self.stage.seed, self.index)
         try:
             loss = self.stage.step.run(self.index)
-        except _Cut:
+        except Cut:
             loss = None
         if self._crossing is not None:
             return self._crossing
@@ -147,19 +177,25 @@ class _Pass:
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._crossing is not None:
-            raise _Cut
+            raise Cut
         layer = self._order.enter(module)
         owner, own = self.plan.stage_of(layer), self.plan.mesh.stage
         if owner > own:
             self._crossing = self._cut(module, args, kwargs)
-            raise _Cut
-        result = self._skip(module, layer) if owner < own else self._compute(module, layer, forward, args, kwargs)
+            raise Cut
+        run = (
+            functools.partial(self._compute, module, forward, args, kwargs)
+            if owner == own
+            else lambda: self._skip(module)
+        )
+        is_last = layer == len(self.plan.layers) - 1
+        result = self.stage.step.call_layer(self.plan.names[module], run, (args, kwargs), is_last)
         # Dropout then depends on no other stage, and later draws are equal on all. A recomputation would not repeat it.
         if owner < own or not _may_be_recomputed():
             draws.reseed(self.stage.device, self.stage.seed, self.index, len(self._calls))
         return result
 
-    def _skip(self, module: nn.Module, layer: int) -> Any:
+    def _skip(self, module: nn.Module) -> Any:
         earlier, number = self._earlier.calls, len(self._calls)
         if number >= len(earlier) or earlier[number].name != self.plan.names[module]:
             self._order.refuse_other_path(module)
@@ -176,14 +212,14 @@ class _Pass:
             self._copies[which] = self._received[which].clone()
         return self._copies[which]
 
-    def _compute(self, module: nn.Module, layer: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _compute(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._earlier.calls and len(self._calls) <= len(self._earlier.calls):
             args, kwargs = self._enter(module, args, kwargs)
         name = self.plan.names[module]
         require_values((args, kwargs), f"is passed to {name}")
         call, self.is_inside_layer = Call(name), True
         try:
-            with self.stage.step.in_layer(layer == len(self.plan.layers) - 1), ExitStack() as scope:
+            with ExitStack() as scope:
                 if not self.plan.mesh.is_last:
                     scope.enter_context(call.noting_hooks(module))
                 if self.audit:

@@ -1,8 +1,11 @@
-"""Splits a batch by its rows, and joins what a step returns for each part."""
+"""Splits a batch by its rows, and merges what a step gave for the parts."""
 
 import dataclasses
+import functools
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,14 +14,13 @@ from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedt
 from torch import Tensor
 
 from dszero.errors import PipelineError, some
-from dszero.trainer.pipeline.combining import Reduced, combine
 
 _ARRAYS = (Tensor, np.ndarray)
 
 
 def rows_of(batch: Any, is_split: bool) -> int:
     """The length that the batch's tensors share. One of length 1 is for every row, as in broadcasting."""
-    leaves = _leaves(batch)
+    leaves = leaves_of(batch)
     lengths = {len(leaf) for leaf in leaves if isinstance(leaf, _ARRAYS) and leaf.ndim}
     lengths = lengths or {len(leaf) for leaf in leaves if isinstance(leaf, list | tuple)}
     if is_split and (not lengths or len(lengths - {1}) > 1):
@@ -40,27 +42,23 @@ def split(batch: Any, bounds: Sequence[int]) -> list[Any]:
     return [batch] if len(bounds) == 2 else [part(batch, slice(*pair)) for pair in itertools.pairwise(bounds)]
 
 
-def join(outputs: Sequence[Any], rows: Sequence[int]) -> Any:
-    """Rows are put end to end, and each scalar becomes the whole batch's."""
-    if not all(isinstance(each, Reduced) for each in outputs):  # Those of one row may have lost its dimension.
-        outputs = [each.value.unsqueeze(0) if _is_lone_row(each) else each for each in outputs]
-    first = outputs[0]
-    if isinstance(first, Reduced):
-        return combine(outputs, rows)
-    if isinstance(first, list) and list(map(len, outputs)) == list(rows) and _are_rows(outputs):
-        return [join([item], [1]) for output in outputs for item in output]
+def merge(parts: Sequence[Any], weights: Sequence[float], reduction: str = "mean") -> Any:
+    """Puts tensors end to end, and reduces scalars. This is for what the whole batch's pass cannot give."""
+    first = parts[0]
     if (children := _children(first)) is not None:
-        each = [_children(output) or [] for output in outputs]
+        each = [_children(part) or [] for part in parts]
         if any(len(own) != len(children) for own in each):
             raise PipelineError("The step's output has other entries for each micro-batch. Return the same for all.")
-        return _rebuilt(first, [join(column, rows) for column in zip(*each, strict=True)])
-    if not isinstance(first, _ARRAYS) or len(outputs) == 1:
-        is_partial = type(first).__module__ == "transformers.cache_utils"  # It has only the last stage's layers.
-        return None if is_partial else first
-    if any(output.shape[1:] != first.shape[1:] for output in outputs):
-        shapes = some(str(tuple(output.shape)) for output in outputs)
-        raise PipelineError(f"The step returns {shapes} for its micro-batches, which cannot be joined. Pad them.")
-    return torch.cat(list(outputs)) if isinstance(first, Tensor) else np.concatenate(outputs)
+        return _rebuilt(first, [merge(column, weights, reduction) for column in zip(*each, strict=True)])
+    if isinstance(first, _ARRAYS) and first.ndim:
+        return torch.cat(list(parts)) if isinstance(first, Tensor) else np.concatenate(parts)
+    if not isinstance(first, Tensor | Real) or len(parts) == 1:
+        return first
+    extremes = (torch.maximum, torch.minimum) if isinstance(first, Tensor) else (max, min)
+    if fold := dict(zip(("sum", "max", "min"), (operator.add, *extremes), strict=True)).get(reduction):
+        return functools.reduce(fold, parts)  # type: ignore[arg-type]
+    shares = [part * (weight / sum(weights)) for part, weight in zip(parts, weights, strict=True) if weight]
+    return sum(shares) if shares else first
 
 
 def mapped(node: Any, change: Any) -> Any:
@@ -70,25 +68,15 @@ def mapped(node: Any, change: Any) -> Any:
     return change(node) if children is None else _rebuilt(node, [mapped(child, change) for child in children])
 
 
-def _is_lone_row(output: Any) -> bool:
-    return isinstance(output, Reduced) and output.leading.kind == "row"
-
-
-def _are_rows(lists: Sequence[list[Any]]) -> bool:
-    """`[logits, labels]` for micro-batches of two rows looks like a list with an entry for each row."""
-    arrays = [(leaf, len(each)) for each in lists for leaf in each if isinstance(leaf, _ARRAYS)]
-    return not arrays or any(len(leaf) != count for leaf, count in arrays)
-
-
 def _children(node: Any) -> list[Any] | None:
     """None for what is no container, and for a list with no tensors in it, which has an entry for each row."""
     if isinstance(node, Mapping):
         return list(node.values())
-    if is_dataclass_instance(node) and not isinstance(node, Reduced):
+    if is_dataclass_instance(node):
         return [getattr(node, field.name) for field in dataclasses.fields(node) if field.init]
     if isinstance(node, list | tuple):
-        leaves = (leaf for child in node for leaf in _leaves(child))
-        return list(node) if any(isinstance(leaf, (*_ARRAYS, Reduced)) for leaf in leaves) else None
+        leaves = (leaf for child in node for leaf in leaves_of(child))
+        return list(node) if any(isinstance(leaf, _ARRAYS) for leaf in leaves) else None
     return None
 
 
@@ -104,6 +92,6 @@ def _rebuilt(node: Any, children: list[Any]) -> Any:
     return type(node)(*children) if is_namedtuple(node) else type(node)(children)
 
 
-def _leaves(node: Any) -> list[Any]:
+def leaves_of(node: Any) -> list[Any]:
     children = _children(node)
-    return [node] if children is None else [leaf for child in children for leaf in _leaves(child)]
+    return [node] if children is None else [leaf for child in children for leaf in leaves_of(child)]

@@ -1,9 +1,8 @@
-"""Collects a step's `self.log` calls over its micro-batches, and repeats each once, on every stage."""
+"""Collects a step's `self.log` calls and repeats each once, on every stage."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Number
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -12,7 +11,7 @@ from torchmetrics import Metric
 
 from dszero.engine.pipeline.placeholder import Placeholder
 from dszero.errors import PipelineError
-from dszero.trainer.pipeline.combining import Reduced, Term, combine
+from dszero.trainer.pipeline.batches import merge
 from dszero.trainer.pipeline.metrics import Metrics
 
 _SIGNATURE = inspect.signature(LightningModule.log)
@@ -31,48 +30,46 @@ class Entry:
 
 
 class Logs:
-    def __init__(self, metrics: Metrics, rows: Sequence[int]) -> None:
-        self._metrics, self._rows = metrics, rows
-        self._calls: dict[Key, dict[int, tuple[Entry, str | None]]] = {}
+    """Of one pass through the step."""
 
-    def note(self, index: int, as_scalar: Callable[[Any], Any], *args: Any, **kwargs: Any) -> None:
+    def __init__(self, metrics: Metrics, prepare: Callable[[Any], Any]) -> None:
+        self._metrics, self._prepare = metrics, prepare
+        self.entries: dict[Key, Entry] = {}
+        self.in_layers: set[Key] = set()
+        self.is_in_layer = False
+
+    def note(self, *args: Any, **kwargs: Any) -> None:
         options = _SIGNATURE.bind(None, *args, **kwargs).arguments
         _, name, value = (options.pop(key) for key in ("self", "name", "value"))
         if options.get("sync_dist_group") is not None:
             raise PipelineError(f"self.log({name!r}): a pipeline reduces over its replicas. Remove sync_dist_group.")
-        entry = Entry(options)
+        entry, value = Entry(options), self._prepare(value)
         if isinstance(value, Placeholder):
             entry.origin = value.origin
         elif isinstance(value, Metric):
             entry.metric = next((key for key, each in self._metrics.by_name.items() if each is value), None)
         else:
-            entry.value = as_scalar(value)
-        repeats = sum(index in calls for (other, _), calls in self._calls.items() if other == name)
-        self._calls.setdefault((name, repeats), {})[index] = entry, self._metrics.that_gave(value)
-
-    def entries(self) -> dict[Key, Entry]:
-        return {key: self._for_the_batch(calls) for key, calls in self._calls.items()}
-
-    def _for_the_batch(self, calls: dict[int, tuple[Entry, str | None]]) -> Entry:
-        entries, rows = [entry for entry, _ in calls.values()], [self._rows[index] for index in calls]
-        first, source = next(iter(calls.values()))
-        options, values = dict(first.options), [entry.value for entry in entries]
-        sizes = [entry.options.get("batch_size") for entry in entries]
-        if all(isinstance(size, Number | Tensor) for size in sizes):
-            sizes = list(map(int, sizes))  # type: ignore[arg-type]
-            options["batch_size"] = sizes[0] if set(sizes) == {sum(self._rows)} else sum(sizes)
-            if len(set(sizes)) > 1 and sizes != rows:  # It counts something else, such as tokens.
-                values = [_over(value, size) for value, size in zip(values, sizes, strict=True)]
-        if source is not None:
-            return Entry(options, self._metrics.by_name[source]._forward_cache)
-        if not all(isinstance(value, Reduced) for value in values):  # Lightning will say what is wrong with it.
-            return Entry(options, first.value, first.metric, first.origin)
-        reduction = options.get("reduce_fx", "mean")
-        return Entry(options, combine(values, rows, getattr(reduction, "__name__", reduction)))
+            entry.value = value
+        key = name, sum(other == name for other, _ in self.entries)
+        self.entries[key] = entry
+        self.in_layers.update([key] * self.is_in_layer)
 
 
-def _over(value: Any, count: Any) -> Any:
-    return Reduced(value.value, value.terms or (Term("mean", count),)) if isinstance(value, Reduced) else value
+def merge_logs(passes: Sequence[Logs], weights: Sequence[float], reduction: str | None = None) -> dict[Key, Entry]:
+    """Each value reduced over the micro-batches as Lightning reduces it over batches, unless `reduction` is given."""
+    merged = {}
+    for key in dict.fromkeys(key for logs in passes for key in logs.entries):
+        having = [
+            (logs.entries[key], weight) for logs, weight in zip(passes, weights, strict=True) if key in logs.entries
+        ]
+        entries, first = [entry for entry, _ in having], having[0][0]
+        options, own = dict(first.options), first.options.get("reduce_fx", "mean")
+        if options.get("batch_size") is not None:
+            options["batch_size"] = sum(int(entry.options["batch_size"]) for entry in entries)
+        values = [entry.value.squeeze() if isinstance(entry.value, Tensor) else entry.value for entry in entries]
+        value = merge(values, [weight for _, weight in having], reduction or getattr(own, "__name__", own))
+        merged[key] = Entry(options, value, first.metric, first.origin)
+    return merged
 
 
 def repeat_logs(module: LightningModule, metrics: Metrics, of_stages: Sequence[Mapping[Key, Entry]]) -> None:

@@ -1,62 +1,106 @@
 """Keeps torchmetrics right on every stage, though only the last one sees predictions."""
 
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torchmetrics import Metric
+from torchmetrics.aggregation import BaseAggregator
+
+from dszero.engine.patching import method_replaced
+from dszero.trainer.pipeline.batches import merge
+from dszero.trainer.pipeline.tracing import Trace
+from dszero.trainer.pipeline.whole_batch import WholeBatch
 
 Changes = dict[str, dict[str, Any]]
 _COUNTED = ("_update_count", "_forward_cache")
 
 
 class Metrics:
+    """The micro-batches update a metric. An aggregator, which may be fed a reduced value, waits for the whole batch."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._twins: dict[str, Metric] = {}
+        self._copies: dict[str, Metric] = {}
+        """A metric's value for the batch is no mean of those for its parts, so a copy sees all of them."""
         self.by_name: dict[str, Metric] = {}
+        self._is_in_metric = False
 
-    @contextmanager
-    def watching(self, is_split: bool) -> Iterator[None]:
-        """The scope of one batch."""
+    def begin_batch(self, is_split: bool) -> None:
         self.by_name = dict(_named_metrics(self._module))
         self._before = {name: (each._update_count, _lengths(each)) for name, each in self.by_name.items()}
-        self._called: dict[str, Metric] = {}
-        for twin in self._twins.values():
-            twin.reset()
+        self._returned: dict[str, list[tuple[Any, int]]] = {}
+        self.deferred: list[Callable[[], Any]] = []
+        for name, metric in self.by_name.items() if is_split else ():
+            if not _is_wrapper(metric):
+                if type(self._copies.get(name)) is not type(metric):
+                    self._copies[name] = _blank_copy(metric)
+                self._copies[name].reset()
+
+    @contextmanager
+    def _routed(self, call: Callable[..., Any]) -> Iterator[None]:
         with ExitStack() as scope:
-            for name, metric in self.by_name.items() if is_split else ():
-                if not any(isinstance(child, Metric) for child in metric.children()):
-                    scope.enter_context(metric.register_forward_hook(self._repeater(name), with_kwargs=True))
+            for name, metric in self.by_name.items():
+                for method in ("forward", "update"):
+                    routed = functools.partial(self._call, call, name, method, getattr(metric, method))
+                    scope.enter_context(method_replaced(metric, method, routed))
             yield
-        for name, twin in self._called.items():
-            self.by_name[name]._forward_cache = twin.compute()
 
-    def _repeater(self, name: str) -> Any:
-        """A metric's value for the batch is no mean of those for its parts, so a twin sees all of them."""
+    def _call(self, call: Any, name: str, method: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_metric:
+            return original(*args, **kwargs)
+        self._is_in_metric = True
+        try:
+            return call(name, method, original, args, kwargs)
+        finally:
+            self._is_in_metric = False
 
-        def repeat(metric: Metric, args: Any, kwargs: Any, _: Any) -> None:
-            if type(self._twins.get(name)) is not type(metric):
-                held = [getattr(metric, key) for key in (*metric._defaults, "_forward_cache", "_computed")]
-                without_graphs = {
-                    id(each): each.detach().clone() for each in tree_leaves(held) if isinstance(each, Tensor)
-                }
-                self._twins[name] = twin = copy.deepcopy(metric, without_graphs)
-                twin.reset()
-                twin.sync_on_compute = twin._to_sync = metric.dist_sync_on_step
-            with torch.no_grad():
-                args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-                self._called.setdefault(name, self._twins[name]).update(*args, **kwargs)
+    def on_micro_batch(self, trace: Trace, is_in_layer: Callable[[], bool]) -> Any:
+        def call(name: str, method: str, original: Any, args: Any, kwargs: Any) -> Any:
+            with trace.paused():
+                plain_args, plain_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+                if isinstance(self.by_name[name], BaseAggregator) and not is_in_layer():
+                    for tensor in (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)):
+                        trace.use(tensor, in_full=True)
+                    self.deferred.append(functools.partial(original, *plain_args, **plain_kwargs))
+                    result = getattr(self._copies[name], method)(*plain_args, **plain_kwargs)
+                else:
+                    result = original(*args, **kwargs)
+                    if method == "forward":
+                        self._returned.setdefault(name, []).append(
+                            (tree_map_only(Tensor, Tensor.detach, result), trace.rows)
+                        )
+                    if method == "forward" and name in self._copies:
+                        self._copies[name].update(*plain_args, **plain_kwargs)
+                trace.name_results(result, name)
+                return result
 
-        return repeat
+        return self._routed(call)
 
-    def that_gave(self, value: Any) -> str | None:
-        """The metric whose call has just returned `value`."""
-        return next((name for name in self._called if self.by_name[name]._forward_cache is value), None)
+    def end_micro_batches(self) -> None:
+        for name, returned in self._returned.items():
+            values, rows = zip(*returned, strict=True)
+            self.by_name[name]._forward_cache = (
+                self._copies[name].compute() if name in self._copies else _mean(values, rows)
+            )
+
+    def on_whole_batch(self, whole: WholeBatch) -> Any:
+        def call(name: str, method: str, original: Any, args: Any, kwargs: Any) -> Any:
+            with whole.paused():
+                if isinstance(self.by_name[name], BaseAggregator):
+                    args, kwargs = tree_map_only(Tensor, lambda each: whole.resolve(each).detach(), (args, kwargs))
+                    self.deferred.clear()
+                    result = original(*args, **kwargs)
+                else:
+                    result = self.by_name[name]._forward_cache if method == "forward" else None
+                whole.name_results(result, name, is_global=True)
+                return result
+
+        return self._routed(call)
 
     def changes(self) -> Changes:
         changed: Changes = {}
@@ -76,6 +120,24 @@ class Metrics:
             for key, value in state.items():
                 is_list = isinstance(metric._defaults.get(key), list)
                 setattr(metric, key, getattr(metric, key)[: value[0]] + value[1] if is_list else value)
+
+
+def _is_wrapper(metric: Metric) -> bool:
+    return any(isinstance(each, Metric) for each in metric.modules() if each is not metric)
+
+
+def _blank_copy(metric: Metric) -> Metric:
+    held = [getattr(metric, key) for key in (*metric._defaults, "_forward_cache", "_computed")]
+    without_graphs = {id(each): each.detach().clone() for each in tree_leaves(held) if isinstance(each, Tensor)}
+    blank = copy.deepcopy(metric, without_graphs)
+    blank.sync_on_compute = blank._to_sync = metric.dist_sync_on_step
+    return blank
+
+
+def _mean(values: Sequence[Any], rows: Sequence[int]) -> Any:
+    """For a wrapper, which has no state of its own to copy."""
+    columns, structure = zip(*map(tree_flatten, values), strict=True)
+    return tree_unflatten([merge(column, rows) for column in zip(*columns, strict=True)], structure[0])
 
 
 def _named_metrics(module: nn.Module) -> Iterator[tuple[str, Metric]]:

@@ -1,10 +1,8 @@
 """A run whose module is cut into the stages of a pipeline."""
 
 import functools
-import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
@@ -28,7 +26,6 @@ from dszero.engine.pipeline.stage import Stage
 from dszero.engine.view import ShardView
 from dszero.errors import DSZeroError, PipelineError
 from dszero.trainer.pipeline import batches, checks
-from dszero.trainer.pipeline.combining import Index
 from dszero.trainer.pipeline.logs import Entry, Key, repeat_logs
 from dszero.trainer.pipeline.metrics import Changes, Metrics
 from dszero.trainer.pipeline.step import MicroSteps
@@ -105,15 +102,15 @@ class PipelineRun(Run):
             batch = self.share_batch(batch)
         began, computed, failure = time.perf_counter(), 0.0, None
         try:
-            steps, count = self._split(lambda part: step(part, *map(Index, rest), **kwargs), batch)
+            steps, count = self._split(lambda part: step(part, *rest, **kwargs), batch)
             audit = training and self._batches % _BATCHES_AN_AUDIT == 0
             self._batches += training
             stage = Stage(self.plan, steps, count, self.device, self._seed, training, audit)
-            with self._in_micro_batches(count):
+            with mock.patch.object(self.view, "in_micro_batch", True):
                 computed = engine.run(stage)
                 if stage.failure:
                     raise stage.failure
-            report = self._report(steps, stage)
+            report = _Report(None, steps.logs, self._metrics.changes(), steps.output, steps.correction)
         except PipelineError as error:
             report = _Report(error)
         except Exception as error:
@@ -149,17 +146,6 @@ class PipelineRun(Run):
             for optimizer in self.view.optimizers:
                 optimizer.zero_grad()
 
-    @contextmanager
-    def _in_micro_batches(self, count: int) -> Iterator[None]:
-        with self._metrics.watching(count > 1), mock.patch.object(self.view, "in_micro_batch", True):
-            yield
-
-    def _report(self, steps: MicroSteps, stage: Stage) -> _Report:
-        report = _Report(None, steps.logs.entries(), self._metrics.changes())
-        if self.mesh.is_last and not stage.is_cut_short:
-            report.output, report.correction = steps.output(), steps.correction() if stage.training else 1.0
-        return report
-
     def _conclude(
         self, engine: StagedEngine, own: _Report, own_error: Exception | None, computed: float, elapsed: float
     ) -> Any:
@@ -184,6 +170,6 @@ class PipelineRun(Run):
         repeat_logs(self.module, self._metrics, [report.logs for report in reports])
         if self.stepper and trainer.training:
             self.stage_times = [{"compute": busy, "wait": max(max(elapsing) - busy, 0.0)} for busy in computing]
-            correction = 1.0 if math.isclose(reports[-1].correction, 1.0) else reports[-1].correction
+            correction = 1.0 if mesh.is_last else reports[-1].correction  # The last stage has applied it.
             self.stepper.finished_backward = functools.partial(engine.add_computed_gradients, correction)
         return reports[-1].output

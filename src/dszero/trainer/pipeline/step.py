@@ -1,25 +1,27 @@
 """The user's step on the micro-batches of one batch, as one stage runs it."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from numbers import Real
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from dszero.engine.patching import method_replaced
-from dszero.engine.pipeline.placeholder import require_values
+from dszero.engine.pipeline.placeholder import Placeholder, require_values
+from dszero.engine.pipeline.stage import Cut
 from dszero.errors import PipelineError, some
 from dszero.trainer.pipeline import batches
-from dszero.trainer.pipeline.combining import Reduced, Term, flaw_of
-from dszero.trainer.pipeline.logs import Logs
+from dszero.trainer.pipeline.logs import Entry, Key, Logs, merge_logs
 from dszero.trainer.pipeline.metrics import Metrics
-from dszero.trainer.pipeline.reductions import Reductions
+from dszero.trainer.pipeline.tracing import Trace
+from dszero.trainer.pipeline.weighting import ADVICE, DeclaredWeighting, Weighting
+from dszero.trainer.pipeline.whole_batch import WholeBatch
 
 
 class MicroSteps:
@@ -35,34 +37,52 @@ class MicroSteps:
         scale: float | None,
     ) -> None:
         self._module, self._step, self._metrics, self._scale = module, step, metrics, scale
-        self._batches = batches.split(batch, bounds)
-        self._rows = [stop - start for start, stop in itertools.pairwise(bounds)]
-        self.logs = Logs(metrics, self._rows)
+        self._batches, self._rows = batches.split(batch, bounds), [b - a for a, b in itertools.pairwise(bounds)]
+        # The step may edit its batch in place, and the micro-batches are views of it.
+        self._whole = batches.mapped(batch, _copied) if len(self._rows) > 1 else None
+        self._buffers = list(module.buffers())
+        self._traces: list[Trace] = []
+        self._passes: list[Logs] = []
         self._outputs: list[Any] = []
-        self._losses: list[Reduced] = []
-        self._expected_weight = 0.0
+        self._weighting = Weighting(len(self._rows))
+        self._declared = DeclaredWeighting(self._rows) if hasattr(module, "pipeline_weight") else None
         self._after_model: dict[str, Any] | None = None
+        self.logs: dict[Key, Entry] = {}
+        self.output: Any = None
+        self.correction = 1.0
+        """What the earlier stages must multiply their gradients by."""
+        metrics.begin_batch(is_split=len(self._rows) > 1)
 
     def run(self, index: int) -> Tensor | None:
-        batch = self._batches[index]
-        given = getattr(self._module, "pipeline_weight", None)
-        self._given = () if given is None else (_checked_weight(given(batch)),)
-        self._reductions, self._after_model, self._is_first = Reductions(self._rows[index]), None, index == 0
-        note = functools.partial(self.logs.note, index, self._kept)
-        with method_replaced(self._module, "log", note), self._reductions if len(self._rows) > 1 else nullcontext():
+        batch, self._after_model = self._batches[index], None
+        if self._declared:
+            self._declared.note(self._module.pipeline_weight(batch))  # type: ignore[operator]
+        self._passes.append(logs := Logs(self._metrics, self._logged))
+        with ExitStack() as scope:
+            scope.enter_context(method_replaced(self._module, "log", logs.note))
+            if len(self._rows) > 1:
+                trace = Trace(batches.leaves_of(batch), self._buffers, self._rows[index], sum(self._rows))
+                self._traces.append(trace)
+                scope.enter_context(self._metrics.on_micro_batch(trace, lambda: logs.is_in_layer))
+                scope.enter_context(trace)
             output = self._step(batch)
         self._require_no_side_effects()
-        self._outputs.append(batches.mapped(output, self._kept))
-        return None if self._scale is None else self._weighted(output, index)
+        self._outputs.append(batches.mapped(output, self._returned))
+        share = None if self._scale is None else self._share_of(_loss_in(output))
+        for trace in self._traces[-1:]:
+            trace.terms.clear()
+        return None if share is None else share * self._scale
 
-    @contextmanager
-    def in_layer(self, is_last: bool) -> Iterator[None]:
-        """The last layer may compute the loss. Watching the others would only slow them."""
-        is_watched = _get_current_function_mode() is self._reductions
-        with _pop_mode_temporarily() if is_watched and not is_last else nullcontext():
-            yield
-        if is_last and self._is_first:
+    def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_last: bool) -> Any:
+        logs = self._passes[-1]
+        logs.is_in_layer = True
+        try:
+            result = self._traces[-1].call_layer(name, run, arguments, is_last) if self._traces else run()
+        finally:
+            logs.is_in_layer = False
+        if is_last and len(self._passes) == 1:
             self._after_model = _attributes(self._module)
+        return result
 
     def _require_no_side_effects(self) -> None:
         if (before := self._after_model) is None:
@@ -74,54 +94,115 @@ class MicroSteps:
                 "as on_validation_batch_end, which gets the whole batch's output on every rank."
             )
 
-    def _kept(self, value: Any) -> Any:
-        """Without its graph, and with what it takes to combine it."""
+    def _logged(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or isinstance(value, Placeholder):
+            return value
+        if not self._traces:
+            return value.detach().clone()
+        with self._traces[-1].paused():
+            self._traces[-1].use(value)
+            return value.detach().clone()
+
+    def _returned(self, value: Any) -> Any:
         require_values(value, "is returned")
-        terms = self._reductions.terms_of(value)
-        if not isinstance(value, Tensor):
-            return Reduced(value, terms) if isinstance(value, Real) else value
-        is_scalar = not value.ndim or value.numel() == 1 < min(self._rows)
-        if is_scalar and self._given and (len(terms) != 1 or terms[0].kind in ("unclear", "bent")):
-            terms = self._given
-        return Reduced(value.detach(), terms) if terms or is_scalar else value.detach()
+        if isinstance(value, Tensor) and self._traces:
+            record = self._traces[-1].records.get(self._traces[-1].use(value, in_full=True).name)
+            value = value if record is None or record.value is None else record.value
+        return _detached(value)
 
-    def _weighted(self, output: Any, index: int) -> Tensor | None:
-        """The batch's total weight is known only at its end, so `correction` mends the guess that is made here."""
-        loss = output.get("loss") if isinstance(output, Mapping) else output
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-            raise PipelineError("training_step must return a scalar loss with a gradient, alone or under 'loss'.")
-        terms = self._given or tuple(term for term in self._reductions.terms_of(loss) if term.kind != "row")
-        self._losses.append(reduced := Reduced(loss.detach(), terms))
-        self._outputs[-1] = {**self._outputs[-1], "loss": reduced} if isinstance(output, Mapping) else reduced
+    def _share_of(self, loss: Tensor) -> Tensor | None:
+        if not self._traces:
+            return loss.float()
+        return self._declared.share(loss) if self._declared else self._weighting.share(loss, self._traces[-1])
+
+    def conclude(self, route: Callable[[Any], Any], is_last: bool) -> None:
+        """Find the whole batch's logs, output and gradient. Inside `route(function)`, layers call that function."""
+        if not self._traces:
+            self.logs, self.output = self._passes[0].entries, self._outputs[0] if is_last else None
+            return
+        self._metrics.end_micro_batches()
+        logged = merge_logs(self._passes, self._rows)
+        # The whole batch's pass enters no layer, and has no more of the earlier stages' values.
+        in_layers = {key for logs in self._passes for key in logs.in_layers}
+        self.logs = {key: entry for key, entry in logged.items() if key in in_layers or entry.origin}
+        if is_last or len(logged) > len(self.logs) or self._metrics.deferred:
+            try:
+                loss, whole = self._run_whole_batch(route, is_last)
+            except Exception as error:
+                loss = whole = None
+                self._merge_as_declared(error, is_last)
+            if is_last and self._scale is not None:
+                self._complete_gradients(loss, whole)
+
+    def _run_whole_batch(self, route: Callable[[Any], Any], is_last: bool) -> tuple[Any, WholeBatch]:
+        whole = WholeBatch(batches.leaves_of(self._whole), self._buffers, self._traces)
+
+        def call_layer(name: str, run: Callable[[], Any], arguments: Any) -> Any:
+            if whole.has_called(name):
+                return whole.call_layer(name, run, arguments)
+            raise PipelineError(f"it calls {name}, which no micro-batch has") if is_last else Cut
+
+        def resolved(value: Any) -> Any:
+            with whole.paused():
+                value = whole.resolve(value)
+                return value if isinstance(value, Placeholder) else _copied(_detached(value))
+
+        logs, output = Logs(self._metrics, resolved), None
+        logging = method_replaced(self._module, "log", logs.note)
+        with logging, route(call_layer), self._metrics.on_whole_batch(whole), whole, suppress(Cut):
+            output = self._step(self._whole)
+        output = batches.mapped(output, whole.resolve)
+        lacking = [entry.origin for key, entry in logs.entries.items() if entry.origin and key not in self.logs]
+        lacking += [leaf.origin for leaf in batches.leaves_of(output) if isinstance(leaf, Placeholder)]
+        if lacking:
+            raise PipelineError(f"it logs or returns {lacking[0]}")
+        self.logs |= {key: entry for key, entry in logs.entries.items() if not entry.origin}
+        self.output = batches.mapped(output, _detached)
+        return output.get("loss") if isinstance(output, Mapping) else output, whole
+
+    def _merge_as_declared(self, error: Exception, is_last: bool) -> None:
+        cause = str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
+        problem = f"A pipeline runs the step once more for the whole batch's results, and there {cause.rstrip('.')}."
+        if self._declared is None:
+            raise PipelineError(f"{problem} {ADVICE}") from error
+        warnings.warn(f"{problem} So pipeline_weight combines the micro-batches' logs and outputs.", stacklevel=1)
+        adds_up = None in self._declared.weights
+        weights = [weight or 0.0 for weight in self._declared.weights]
+        self.logs = merge_logs(self._passes, weights, "sum" if adds_up else None)
+        self.output = batches.merge(self._outputs, weights, "sum" if adds_up else "mean") if is_last else None
+        for update in self._metrics.deferred:
+            update()
+
+    def _complete_gradients(self, loss: Any, whole: WholeBatch | None) -> None:
         assert self._scale is not None
-        if reduced.leading.kind == "sum":
-            return loss.float() * self._scale
-        weight = reduced.leading.weight(self._rows[index])
-        self._expected_weight = self._expected_weight or weight * sum(self._rows) / self._rows[index]
-        return loss.float() * (self._scale * weight / self._expected_weight) if weight else None
-
-    def correction(self) -> float:
-        """The factor that turns the gradients of all backward passes into the whole batch's."""
-        if len(self._rows) > 1 and (flaw := flaw_of(self._losses, self._rows)):
-            raise PipelineError(
-                f"The loss {flaw}, so a pipeline cannot tell the whole batch's from those of its micro-batches. Add "
-                "pipeline_weight(self, batch) to the module, which returns what a micro-batch's loss is a mean over, "
-                "such as its number of labels, or 'sum' if the losses add up. Or set pipeline.micro_batches=1."
-            )
-        total = sum(loss.leading.weight(rows) for loss, rows in zip(self._losses, self._rows, strict=True))
-        return self._expected_weight / total if self._expected_weight else 1.0
-
-    def output(self) -> Any:
-        return batches.join(self._outputs, self._rows)
+        if self._declared:
+            correction = self._declared.correction()
+        else:
+            assert whole is not None
+            correction = self._weighting.correction(loss, whole)
+        self.correction = 1.0 if math.isclose(correction, 1.0) else correction
+        gradients = [param.grad for param in self._module.parameters() if param.grad is not None]
+        if self.correction != 1 and gradients:
+            torch._foreach_mul_(gradients, self.correction)
+        if not self._declared:  # A weight may also enter the loss directly, as in a penalty.
+            (loss.float().sum() * self._scale).backward()
 
 
-def _checked_weight(weight: Any) -> Term:
-    if isinstance(weight, str) and weight == "sum":
-        return Term("sum")
-    is_number = isinstance(weight, Real) or (isinstance(weight, Tensor) and weight.numel() == 1)
-    if not is_number or not 0 <= float(weight) < float("inf"):
-        raise PipelineError(f"pipeline_weight returned {weight!r}. Return one number from 0, or 'sum'.")
-    return Term("mean", float(weight))
+def _loss_in(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+        raise PipelineError("training_step must return a scalar loss with a gradient, alone or under 'loss'.")
+    return loss
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _detached(value: Any) -> Any:
+    if type(value).__module__ == "transformers.cache_utils":  # It has only the last stage's layers.
+        return None
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
