@@ -103,6 +103,10 @@ class StrategyConfig:
     gather_gradients: Any = "auto"
     """Whether `p.grad` is made whole: after every backward (True), never (False), or for the hooks that read it."""
 
+    optimizer_sharding: str = "auto"
+    """`elementwise`: each rank steps its slices. `replicated`: each steps whole tensors, and has all of the state.
+    `auto` slices for the classes that are known to work element by element."""
+
     deepspeed: Any = None
     """Any other engine setting: a dict, or the path of a `ds_config.json`."""
 

@@ -23,6 +23,7 @@ checkpoint:
   async_save: false
   exclude_frozen: false
 gather_gradients: auto
+optimizer_sharding: auto
 deepspeed: null # A section, or the path of a ds_config.json.
 timeout: null
 start_method: popen

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import dszero
+from dszero.checkpoint.sharded_reader import with_own_checksum
 from tests.checkpoint.test_resume import saving
 from tests.support.ranks import RankFailure, Ranks
 from tests.support.training import DDP, Net, assert_close, both_formats, fit, hooks
@@ -185,6 +186,10 @@ def overwrite_end(file):
         stream.write(bytes(200))
 
 
+def plant_code_in_metadata(path):
+    (path / ".metadata").write_bytes(with_own_checksum(pickle.dumps(Intruder(path.parent / "ran"))))
+
+
 class Intruder:
     def __init__(self, path):
         self.path = path
@@ -200,18 +205,16 @@ DAMAGE = {
     "code in a file": ("full", lambda path: torch.save(Intruder(path.parent / "ran"), path), "could run code"),
     "missing shard": ("sharded", lambda path: shard_of(path).unlink(), "missing or cut short: .*-1-0-0.distcp"),
     "truncated shard": ("sharded", lambda path: cut_short(shard_of(path)), "missing or cut short"),
-    "damaged shard": ("sharded", lambda path: overwrite_end(shard_of(path)), "Cannot load"),
+    "damaged shard": ("sharded", lambda path: overwrite_end(shard_of(path)), "-1-0-0.distcp is damaged"),
     "unfinished": ("sharded", lambda path: (path / ".metadata").unlink(), "did not finish"),
     "newer": (
         "sharded",
-        lambda path: (path / "format.json").write_text(json.dumps({"format": "dszero-sharded", "version": 2})),
-        "version 2.*Upgrade dszero",
+        lambda path: (path / "format.json").write_text(json.dumps({"format": "dszero-sharded", "version": 3})),
+        "version 3.*Upgrade dszero",
     ),
-    "code in metadata": (
-        "sharded",
-        lambda path: (path / ".metadata").write_bytes(pickle.dumps(Intruder(path.parent / "ran"))),
-        "mkdir, which has no place there",
-    ),
+    "code in metadata": ("sharded", plant_code_in_metadata, "mkdir, which has no place there"),
+    "empty format": ("sharded", lambda path: (path / "format.json").write_text(""), "format.json is damaged"),
+    "other format": ("sharded", lambda path: (path / "format.json").write_text("[2]"), "format.json is damaged"),
 }
 
 

@@ -133,35 +133,6 @@ def test_schedulers(stage, kind):
     assert actual == expected != [0.01, 0.02]
 
 
-OPTIMIZERS = {
-    "SGD": {"lr": 0.1, "momentum": 0.9, "nesterov": True},
-    "Adam": {"amsgrad": True, "eps": 1e-2, "lr": 0.01, "fused": True},
-    "Adagrad": {"initial_accumulator_value": 0.1, "lr_decay": 0.1},
-    "NAdam": {"eps": 1e-2, "foreach": True},
-    "RMSprop": {"eps": 1e-1, "centered": True},
-}
-
-
-class Optimized(Net):
-    def __init__(self, name, **arguments):
-        super().__init__()
-        self.name, self.arguments = name, arguments
-
-    def configure_optimizers(self):
-        return getattr(torch.optim, self.name)(self.parameters(), **self.arguments)
-
-
-@pytest.mark.parametrize("stage", [2, 3])
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_element_wise_optimizers(stage, name):
-    assert_trains_as(DDP, stage, lambda: Optimized(name, **OPTIMIZERS[name]))
-
-
-@pytest.mark.parametrize(("name", "arguments"), [("Adafactor", {}), ("LBFGS", {"lr": 0.5, "max_iter": 3})])
-def test_stage_0_takes_any_optimizer(name, arguments):
-    assert_trains_as(DDP, 0, lambda: Optimized(name, **arguments), max_epochs=1, batches=2)
-
-
 class Traced(Net):
     """Records each hook of its own, of a callback, of a submodule, of a parameter and of the optimizer."""
 

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader
 
 import dszero
 from dszero.engine import capacity
-from tests.support.training import DDP, Net, assert_close, fit, hooks, loader, sharded_stages, trainer_for
-from tests.trainer.test_parity import Optimized, Scheduled
+from tests.support.training import DDP, Net, assert_close, fit, loader, sharded_stages, trainer_for
+from tests.trainer.test_optimizers import Optimized
+from tests.trainer.test_parity import Scheduled
 
 pytestmark = [pytest.mark.ranks]
 
@@ -42,32 +43,6 @@ def test_all_conflicts_come_in_one_error(tmp_path):
     assert any("line 2)" in problem and "gradient_clip_val=0.01" in problem for problem in own)
 
 
-class Normalised(torch.optim.SGD):
-    def step(self, closure=None):
-        loss = closure and closure()
-        for param in (param for group in self.param_groups for param in group["params"] if param.grad is not None):
-            param.data -= 0.01 * param.grad / param.grad.norm()
-        return loss
-
-
-@sharded_stages
-@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.Muon, torch.optim.LBFGS, Normalised])
-def test_an_optimizer_that_is_not_element_wise(stage, kind):
-    model = Net()
-    model.configure_optimizers = lambda: kind([model.hidden.weight, model.back.weight])
-    (problem,) = problems(stage, model)
-    assert f"{kind.__name__} does not work element by element" in problem
-    assert_close(model, Net(), 0)
-
-
-def test_an_optimizer_that_replaces_the_first_is_tried_too():
-    def replace(trainer, module):
-        if trainer.current_epoch:
-            trainer.optimizers = [torch.optim.Adafactor(module.parameters())]
-
-    assert "Adafactor" in problems(2, callbacks=[hooks(on_train_epoch_start=replace)])[0]
-
-
 class OwnClipping(Precision):
     def clip_grad_by_norm(self, optimizer, clip_val):
         raise AssertionError
@@ -77,17 +52,6 @@ def changed(change):
     model = Net()
     change(model)
     return model
-
-
-class ByDimensions(torch.optim.SGD):
-    def step(self, closure=None):
-        for param in self.param_groups[0]["params"]:
-            param.data -= param.grad * (2 if param.ndim == 4 else 1)
-
-
-def with_a_convolution(model):
-    model.convolution = torch.nn.Conv2d(1, 1, 1)
-    model.configure_optimizers = lambda: ByDimensions(model.parameters())
 
 
 ASYNC, SHARDED = {"checkpoint": {"async_save": True}}, {"checkpoint": {"format": "sharded"}}
@@ -108,9 +72,7 @@ REFUSED = {
     ),
     "has no elements": lambda: problems(3, changed(lambda model: setattr(model, "none", torch.nn.Parameter()))),
     "is scripted": lambda: problems(3, changed(lambda model: setattr(model, "back", torch.jit.script(model.back)))),
-    "ByDimensions does not work": lambda: problems(2, changed(with_a_convolution)),
-    "No parameter": lambda: problems(2, Optimized("SGD").requires_grad_(False)),
-    "cannot step fp32 copies": lambda: problems(0, Optimized("LBFGS"), precision="bf16-true"),
+    "No parameter": lambda: problems(2, Optimized(torch.optim.SGD).requires_grad_(False)),
     "no batch size": lambda: problems(
         2, None, {"deepspeed": {"train_batch_size": "auto"}}, data=DataLoader(list(loader(2, 4)), batch_size=None)
     ),

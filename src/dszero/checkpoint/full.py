@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from lightning.pytorch.plugins import CheckpointIO
 from torch import Tensor
+from torch.utils.serialization import config as serialization
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
 from dszero.checkpoint import storage, tree
+from dszero.checkpoint.checksums import verify_archive
 from dszero.checkpoint.storage import Location, PathLike
 from dszero.checkpoint.tree import Checkpoint
 from dszero.engine import ranks
@@ -31,28 +33,34 @@ class AtomicCheckpointIO(CheckpointIO):
     def save_checkpoint(self, checkpoint: Checkpoint, path: PathLike, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise CheckpointError("storage_options are for a CheckpointIO plugin of your own. Add one, or remove them.")
-        with storage.writing(Location.of(path)) as stream:
+        with storage.writing(Location.of(path)) as stream, serialization.patch("save.compute_crc32", True):
             torch.save(checkpoint, stream)
 
     @override
     def load_checkpoint(self, path: PathLike, map_location: Any = None, weights_only: bool | None = None) -> Checkpoint:
-        source = Location.of(path)
-        if source.is_local:
-            return _map(source.path, weights_only)
-        with tempfile.NamedTemporaryFile() as download:
-            source.fs.get_file(source.path, download.name)
-            return _map(download.name, weights_only)
+        return read(Location.of(path), weights_only)
 
     @override
     def remove_checkpoint(self, path: PathLike) -> None:
         storage.remove(Location.of(path))
 
 
-def _map(path: str, weights_only: bool | None) -> Checkpoint:
+def read(source: Location, weights_only: bool | None, is_verified: bool = False) -> Checkpoint:
+    """`is_verified` counts only for a local file."""
+    if source.is_local:
+        return _map(source.path, source, weights_only, is_verified)
+    with tempfile.NamedTemporaryFile() as download:
+        source.fs.get_file(source.path, download.name)
+        return _map(download.name, source, weights_only, is_verified=False)
+
+
+def _map(path: str, source: Location, weights_only: bool | None, is_verified: bool) -> Checkpoint:
     """The ranks of a host share the mapped pages, and each touches only those that it needs."""
     with Path(path).open("rb") as file:
         if not zipfile.is_zipfile(file):
-            raise CheckpointError(f"Cannot load the checkpoint {path}: the file is cut short, or is no checkpoint.")
+            raise CheckpointError(f"Cannot load the checkpoint {source}: the file is cut short, or is no checkpoint.")
+        if not is_verified:
+            verify_archive(file, source)
     checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
     # A score that a callback keeps would hold the whole file open.
     return tree.replace(checkpoint, lambda place, tensor: tensor.clone() if _is_kept(place, tensor) else tensor)

@@ -16,7 +16,7 @@ from dszero.errors import CheckpointError, some
 
 def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     """Complete `state`, the optimizer's own state dict."""
-    if not state:
+    if "param_groups" not in state:
         return state
     name_of: dict[Tensor, str] = {param: name for name, param in view.module.named_parameters()}
     numbered = [(n, p) for n, p in zip(_numbers(state), parameters_of(optimizer), strict=True) if p in name_of]
@@ -28,11 +28,14 @@ def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]
 
 def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
     """Load `saved`, and return its master weights. Its tensors stay in the checkpoint until the view places them."""
-    if not saved:
+    if "param_groups" not in saved:  # A wrapper may have a format of its own.
+        if saved:
+            optimizer.load_state_dict(tree.replace(saved, lambda _, tensor: in_memory(tensor)))
         return {}
     owners = _owners_by_name(view, optimizer, saved) or _owners_by_position(optimizer, saved)
     numbers = {param: number for number, param in enumerate(parameters_of(optimizer))}
-    states = {owners[number]: state for number, state in saved["state"].items()}
+    states = {owners[number]: state for number, state in saved.get("state", {}).items() if number in owners}
+    others = {key: value for key, value in saved.get("state", {}).items() if key not in owners}
     # torch would copy these whole, and cast them to the weight's type.
     held_back = {
         param: {key: value for key, value in state.items() if is_by_element(key, value, shape_of(param))}
@@ -44,7 +47,9 @@ def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str,
         for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True)
     ]
     ordinary = {key: value for key, value in saved.items() if key not in ("param_names", "master_weights")}
-    ordinary = tree.replace({**ordinary, "state": rest, "param_groups": groups}, lambda _, tensor: in_memory(tensor))
+    ordinary = tree.replace(
+        {**ordinary, "state": rest | others, "param_groups": groups}, lambda _, tensor: in_memory(tensor)
+    )
     optimizer.load_state_dict(ordinary)
     for param in states:
         exact = {key: value for key, value in ordinary["state"][numbers[param]].items() if isinstance(value, Tensor)}
@@ -58,7 +63,7 @@ def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str,
 def require_fitting_shapes(view: ShardView) -> None:
     """State of another shape would be taken for a rank's slice."""
     assert view.engine is not None
-    for optimizer in view.optimizers:
+    for optimizer in filter(view.is_elementwise, view.optimizers):
         for param, state in optimizer.state.items():
             shard = view.engine.shards.get(param)
             for key, value in state.items() if shard and shard.split else ():

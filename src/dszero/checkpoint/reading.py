@@ -1,29 +1,77 @@
 """Opens a checkpoint of either format."""
 
+import socket
+import zipfile
 from contextlib import suppress
 
 from lightning.pytorch.plugins import CheckpointIO
 
-from dszero.checkpoint import sharded_reader
-from dszero.checkpoint.full import AtomicCheckpointIO
+from dszero.checkpoint import full, sharded_reader
+from dszero.checkpoint.checksums import ALL, Share, verify_archive
 from dszero.checkpoint.storage import Location, PathLike, explained
 from dszero.checkpoint.tree import Checkpoint
+from dszero.engine import ranks
 from dszero.errors import CheckpointError
 
 
 def is_folder(path: PathLike) -> bool:
-    with suppress(ValueError):  # A protocol that only the user's plugin knows.
-        return Location.of(path).is_folder()
-    return False
+    location = _location(path)
+    return location is not None and location.is_folder()
 
 
 def read_checkpoint(path: PathLike, weights_only: bool | None = True, plugin: CheckpointIO | None = None) -> Checkpoint:
-    """Lightning's dict, from a `full` file or a `sharded` folder. Large tensors are read when they are used."""
+    """Lightning's dict, from a `full` file or a `sharded` folder. Large tensors are read when they are used.
+
+    A file's checksums are verified at once, and a folder's as each tensor is read.
+    """
     with explained("load", path):
-        if is_folder(path) and (plugin is None or sharded_reader.is_sharded(Location.of(path))):
+        if not is_folder(path):
+            verify_checksums(path, plugin)
+    return _read(path, weights_only, plugin)
+
+
+def read_on_all_ranks(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None) -> Checkpoint:
+    """Once all of it is verified, so that a damaged checkpoint changes nothing. Every rank must call this."""
+    with ranks.failing_together(), explained("load", path):
+        # Each node may have its own copy of a file. A folder's shards are verified again as they are read.
+        copy = (str(path), None if is_folder(path) else socket.gethostname())
+    sharers = [rank for rank, other in enumerate(ranks.from_all(copy)) if other == copy]
+    with ranks.failing_together():
+        verify_checksums(path, plugin, Share(sharers.index(ranks.rank()), len(sharers)))
+    with ranks.failing_together():
+        return _read(path, weights_only, plugin)
+
+
+def verify_checksums(path: PathLike, plugin: CheckpointIO | None = None, share: Share = ALL) -> None:
+    """A remote file without a plugin is left to its download."""
+    with explained("load", path):
+        location = _location(path)
+        if _is_sharded(path, plugin):
+            sharded_reader.verify(Location.of(path), share)
+        elif location is not None and (location.is_local or plugin) and location.fs.isfile(location.path):
+            with location.fs.open(location.path, "rb") as file:
+                if zipfile.is_zipfile(file):  # A plugin may write any format.
+                    verify_archive(file, location, share)
+
+
+def _read(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None) -> Checkpoint:
+    with explained("load", path):
+        if _is_sharded(path, plugin):
             checkpoint = sharded_reader.read(Location.of(path), weights_only)
+        elif plugin is not None:
+            checkpoint = plugin.load_checkpoint(path, weights_only=weights_only)
         else:
-            checkpoint = (plugin or AtomicCheckpointIO()).load_checkpoint(path, weights_only=weights_only)
+            checkpoint = full.read(Location.of(path), weights_only, is_verified=True)
     if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
         raise CheckpointError(f"Cannot load the checkpoint {path}: it was not saved by a Lightning Trainer.")
     return checkpoint
+
+
+def _is_sharded(path: PathLike, plugin: CheckpointIO | None) -> bool:
+    return is_folder(path) and (plugin is None or sharded_reader.is_sharded(Location.of(path)))
+
+
+def _location(path: PathLike) -> Location | None:
+    with suppress(ValueError):  # A protocol that only the user's plugin knows.
+        return Location.of(path)
+    return None

@@ -4,6 +4,8 @@ import functools
 import io
 import json
 import pickle
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,12 +17,14 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMe
 from torch.distributed.checkpoint.utils import _create_file_view
 
 from dszero.checkpoint import tree
+from dszero.checkpoint.checksums import Share, damaged, verify_archive
 from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
 from dszero.checkpoint.stored import Piece, StoredTensor
 from dszero.checkpoint.tree import MODEL_STATE, Checkpoint
 from dszero.errors import CheckpointError, some
 
-FORMAT = {"format": "dszero-sharded", "version": 1}
+FORMAT = {"format": "dszero-sharded", "version": 2}
+VERSIONS = (1, 2)
 METADATA_FILE = ".metadata"
 SKELETON = "checkpoint"
 """The entry that holds Lightning's dict, with a reference in the place of each tensor."""
@@ -48,8 +52,37 @@ def is_sharded(folder: Location) -> bool:
     return (folder / FORMAT_FILE).exists()
 
 
-def format_of(folder: Location) -> Any:
-    return json.loads(folder.fs.cat_file((folder / FORMAT_FILE).path))
+def version_of(folder: Location) -> int:
+    file = folder / FORMAT_FILE
+    try:
+        found = json.loads(folder.fs.cat_file(file.path))
+    except ValueError:
+        found = None
+    if not isinstance(found, dict) or found.get("format") != FORMAT["format"] or type(found.get("version")) is not int:
+        raise damaged(file, f"it should hold {json.dumps(FORMAT)}")
+    return found["version"]
+
+
+def checksum(data: Any, save: str) -> int:
+    """It starts from the save's identity, so that a shard of another save never passes."""
+    return zlib.crc32(data, zlib.crc32(save.encode()))
+
+
+def with_own_checksum(data: bytes) -> bytes:
+    return data + zlib.crc32(data).to_bytes(4, "little")
+
+
+def verify(folder: Location, share: Share) -> None:
+    metadata = _read_metadata(folder)
+    _read_skeleton(folder, metadata)
+    chunks = {
+        (key, chunk.offsets): chunk.sizes[0] * entry.properties.dtype.itemsize
+        for key, entry in metadata.state_dict_metadata.items()
+        if isinstance(entry, TensorStorageMetadata)
+        for chunk in entry.chunks
+    }
+    for chunk in share.of(chunks):
+        _read_bytes(folder, metadata, metadata.storage_data[MetadataIndex(*chunk)], _buffer(chunks[chunk]))
 
 
 def read(folder: Location, weights_only: bool | None) -> Checkpoint:
@@ -64,8 +97,7 @@ def read(folder: Location, weights_only: bool | None) -> Checkpoint:
         # Any other tensor may be kept by a hook for longer than the folder lasts.
         return tensors[key] if place[0] in MODEL_STATE or reference["sharded"] else tensors[key].read()
 
-    with _opened(folder, metadata.storage_data[MetadataIndex(SKELETON)]) as file:
-        skeleton = torch.load(io.BytesIO(file.read()), map_location="cpu", weights_only=weights_only)
+    skeleton = torch.load(_read_skeleton(folder, metadata), map_location="cpu", weights_only=weights_only)
     return tree.replace(skeleton, resolve, lambda node: isinstance(node, dict) and REFERENCE in node)
 
 
@@ -78,15 +110,19 @@ def _read_metadata(folder: Location) -> Metadata:
         if "latest" in sizes:
             raise refused("DeepSpeed's own format must be converted first, with `dszero checkpoint convert --trust`.")
         raise refused(f"it is a folder without {FORMAT_FILE}, so it is no sharded checkpoint.")
-    if (found := format_of(folder)) != FORMAT:
+    if (version := version_of(folder)) not in VERSIONS:
         raise refused(
-            f"it has format version {found.get('version')}, and this dszero reads version {FORMAT['version']}. "
-            "Upgrade dszero."
+            f"its {FORMAT_FILE} has version {version}, and this dszero reads up to {VERSIONS[-1]}. Upgrade dszero."
         )
     if METADATA_FILE not in sizes:
         raise refused(f"it has no {METADATA_FILE}: the save did not finish, or a copy left out hidden files.")
-    with folder.fs.open((folder / METADATA_FILE).path, "rb") as file:
-        metadata = _MetadataUnpickler(file).load()
+    data = folder.fs.cat_file((file := folder / METADATA_FILE).path)
+    if version > 1 and with_own_checksum(data[:-4]) != data:
+        raise damaged(file, "its checksum does not match")
+    try:
+        metadata = _MetadataUnpickler(io.BytesIO(data)).load()
+    except Exception as error:
+        raise damaged(file, str(error)) from error
     if lacking := lacking_files(metadata, sizes):
         raise refused(f"these shards are missing or cut short: {some(lacking)}.")
     return metadata
@@ -107,20 +143,71 @@ def _stored(folder: Location, metadata: Metadata, key: str, shape: list[int]) ->
     for chunk in sorted(entry.chunks, key=lambda chunk: chunk.offsets[0]):
         if chunk.offsets[0] == end:
             span = metadata.storage_data[MetadataIndex(key, chunk.offsets)]
-            pieces.append(Piece(end, chunk.sizes[0], functools.partial(_read_chunk, folder, span)))
+            fill = functools.partial(_read_chunk, folder, metadata, span, chunk.sizes[0])
+            pieces.append(Piece(end, chunk.sizes[0], fill))
             end += chunk.sizes[0]
     if end != torch.Size(shape).numel():
         raise CheckpointError(f"Cannot load the checkpoint {folder}: its shards do not cover {key}.")
     return StoredTensor(pieces, shape, entry.properties.dtype)
 
 
-def _read_chunk(folder: Location, span: Any, out: Tensor, first: int) -> None:
+def _read_skeleton(folder: Location, metadata: Metadata) -> io.BytesIO:
+    span = metadata.storage_data[MetadataIndex(SKELETON)]
+    with _opened(folder, span) as file:
+        data = file.read()
+    if metadata.planner_data:
+        _require_checksum(folder, metadata, span, data)
+    else:
+        verify_archive(io.BytesIO(data), folder / span.relative_path)
+    return io.BytesIO(data)
+
+
+def _read_chunk(folder: Location, metadata: Metadata, span: Any, size: int, out: Tensor, first: int) -> None:
+    """The checksum is over the whole chunk, so a part of it takes a buffer."""
+    if out.numel() == size:
+        _read_bytes(folder, metadata, span, out.view(torch.uint8))
+    else:
+        _read_bytes(folder, metadata, span, chunk := _buffer(size * out.element_size()))
+        out.copy_(chunk.view(out.dtype)[first : first + out.numel()])
+
+
+def _buffer(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+
+def _read_bytes(folder: Location, metadata: Metadata, span: Any, out: Tensor) -> None:
     """A chunk is a `torch.save` of one flat tensor. Its bytes go straight to `out`, with nothing unpickled."""
+    name, data = folder / span.relative_path, out.numpy()
     with explained("load", folder), _opened(folder, span) as file:
-        start = torch._C.PyTorchFileReader(file).get_record_offset("data/0")  # type: ignore[attr-defined]
-        file.seek(start + first * out.element_size())
-        if file.readinto(out.view(torch.uint8).numpy()) != out.nbytes:
-            raise EOFError(f"{span.relative_path} is cut short")
+        try:
+            file.seek(torch._C.PyTorchFileReader(file).get_record_offset("data/0"))  # type: ignore[attr-defined]
+            is_complete = file.readinto(data) == out.numel()
+            in_archive = None if metadata.planner_data else _checksum_in_archive(file, span.length)
+        except (RuntimeError, ValueError, zipfile.BadZipFile) as error:
+            raise damaged(name, "a tensor's headers are not valid") from error
+    if not is_complete:
+        raise damaged(name, "it is cut short")
+    if metadata.planner_data:
+        _require_checksum(folder, metadata, span, data)
+    elif in_archive not in (None, zlib.crc32(data)):
+        raise damaged(name, "a tensor's checksum does not match")
+
+
+def _checksum_in_archive(file: Any, length: int) -> int | None:
+    """Version 1 has no other. The archive's directory lies at its end."""
+    file.seek(start := max(length - 2**12, 0))
+    end = io.BytesIO()
+    end.seek(start)  # The directory counts on its own offset.
+    end.write(file.read(length - start))
+    records = zipfile.ZipFile(end).infolist()
+    found = (each.CRC for each in records if each.filename.endswith("/data/0"))
+    return next(found, 0) if any(each.CRC for each in records) else None
+
+
+def _require_checksum(folder: Location, metadata: Metadata, span: Any, data: Any) -> None:
+    saved = metadata.planner_data
+    if checksum(data, saved["save"]) != saved["checksums"][span.relative_path, span.offset]:
+        raise damaged(folder / span.relative_path, "a checksum does not match, or the file is from another save")
 
 
 @contextmanager

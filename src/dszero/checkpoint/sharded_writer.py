@@ -27,8 +27,11 @@ from dszero.checkpoint.sharded_reader import (
     METADATA_FILE,
     REFERENCE,
     SKELETON,
-    format_of,
+    VERSIONS,
+    checksum,
     lacking_files,
+    version_of,
+    with_own_checksum,
 )
 from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
 from dszero.checkpoint.stored import StoredTensor
@@ -59,6 +62,7 @@ class Shards(DefaultSavePlanner):
         super().__init__()
         self._data: dict[MetadataIndex, Callable[[], Any]] = {}
         self._items: list[WriteItem] = []
+        self._checksums: dict[MetadataIndex, int] = {}
         self._snapshot = snapshot
         own = tree.tensors_in(checkpoint)
         keys: dict[Place, str] = {}
@@ -116,7 +120,11 @@ class Shards(DefaultSavePlanner):
             self._data[item.index] = read
 
     def resolve_data(self, write_item: WriteItem) -> Any:
-        return self._data.pop(write_item.index)()
+        value = self._data.pop(write_item.index)()
+        value = value.cpu().resolve_conj().resolve_neg().contiguous() if isinstance(value, Tensor) else value
+        data = value.view(torch.uint8).numpy() if isinstance(value, Tensor) else value.getbuffer()
+        self._checksums[write_item.index] = checksum(data, self._generation)
+        return value
 
     def write(self, group: dist.ProcessGroup | None = None, progress: Callable[[int], Any] = lambda _: None) -> None:
         """Every rank must call this. It talks over `group` alone, so it can run beside training."""
@@ -134,7 +142,7 @@ class Shards(DefaultSavePlanner):
                 with suppress(OSError):  # Give back the space, which may be why the save failed.
                     _delete_files(folder, lambda name: name.startswith(self._generation) or folder != target)
             raise
-        written = ranks.from_all((self._items, results), group)
+        written = ranks.from_all((self._items, results, self._checksums), group)
         with ranks.failing_together(group), explained("save", self.path):
             if ranks.rank() == 0:
                 self._commit(folder, target, written)
@@ -164,16 +172,21 @@ class Shards(DefaultSavePlanner):
                 yield self._items[start:index]
                 start, total = index, 0
 
-    def _commit(self, folder: Location, target: Location, written: list[tuple[list[WriteItem], list[Any]]]) -> None:
-        _, metadata = create_default_global_save_plan([SavePlan(items) for items, _ in written])
-        metadata.storage_data = {result.index: result.storage_data for _, results in written for result in results}
+    def _commit(self, folder: Location, target: Location, written: list[tuple[Any, ...]]) -> None:
+        _, metadata = create_default_global_save_plan([SavePlan(items) for items, *_ in written])
+        metadata.storage_data = {result.index: result.storage_data for _, results, _ in written for result in results}
+        spans = {index: (span.relative_path, span.offset) for index, span in metadata.storage_data.items()}
+        checksums = {spans[index]: value for *_, own in written for index, value in own.items()}
+        metadata.planner_data = {"save": self._generation, "checksums": checksums}
         if lacking := lacking_files(metadata, folder.sizes()):
             raise CheckpointError(
                 f"Cannot save the checkpoint {target}: rank 0 does not see {some(lacking)}. "
                 "The sharded format needs a filesystem that all ranks share."
             )
         with storage.writing(folder / METADATA_FILE) as stream:
-            pickle.dump(metadata, stream)
+            stream.write(with_own_checksum(pickle.dumps(metadata)))
+        if version_of(folder) != FORMAT["version"]:  # Only now, since version 1's metadata has no checksum.
+            _write_format(folder)
         if folder != target:
             storage.move_over(folder, target)
         _delete_files(target, lambda name: name.endswith(".distcp") and not name.startswith(self._generation))
@@ -182,15 +195,20 @@ class Shards(DefaultSavePlanner):
 def _prepare(target: Location) -> Location:
     """The folder to write to. An earlier checkpoint takes the new files beside its own, which stay valid."""
     storage.require_replaceable(target)
-    if not target.is_link and (target / METADATA_FILE).exists() and format_of(target) == FORMAT:
-        return target
+    with suppress(CheckpointError):  # A damaged one is replaced as a whole.
+        if not target.is_link and (target / METADATA_FILE).exists() and version_of(target) in VERSIONS:
+            return target
     # An object store cannot rename, and there the folder is no checkpoint until it has its metadata.
     folder = target.hidden("partial") if target.is_local or target.fs.isfile(target.path) else target
     storage.delete(folder)
     folder.fs.makedirs(folder.path, exist_ok=True)
+    _write_format(folder)
+    return folder
+
+
+def _write_format(folder: Location) -> None:
     with storage.writing(folder / FORMAT_FILE) as stream:
         stream.write(json.dumps(FORMAT).encode() + b"\n")
-    return folder
 
 
 def _delete_files(folder: Location, unwanted: Callable[[str], bool]) -> None:

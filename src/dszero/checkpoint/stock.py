@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dszero.checkpoint.checksums import verify_archive
 from dszero.checkpoint.storage import explained
 from dszero.checkpoint.stored import Piece, StoredTensor
 from dszero.checkpoint.tree import OURS, Checkpoint
@@ -66,6 +67,9 @@ def _load_ranks(folder: Path, kind: str) -> list[dict[str, Any]]:
     files = sorted(
         folder.glob(f"*_{kind}_states.pt"), key=lambda file: [int(n) for n in re.findall(r"rank_(\d+)", file.name)]
     )
+    for file in files:
+        with file.open("rb") as stream:
+            verify_archive(stream, file)
     return [torch.load(file, map_location="cpu", mmap=True, weights_only=False) for file in files]
 
 

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from dszero.engine.data_assignment import WithoutStorage
+
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
@@ -21,7 +23,7 @@ class Piece:
     """Fills a tensor with the piece's elements, from the given one on."""
 
 
-class StoredTensor(Tensor):
+class StoredTensor(WithoutStorage):
     """Lets each rank read only its own slice. To any other use, it is the whole tensor, read at that moment."""
 
     _pieces: Sequence[Piece]
@@ -55,6 +57,11 @@ class StoredTensor(Tensor):
         if self._value is None:
             self._value = self.read()
         return self._value
+
+    def before_becoming_data(self) -> None:
+        value = self._kept()
+        with torch._C._DisableTorchDispatch():
+            self.set_(value)  # type: ignore[arg-type,call-overload]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

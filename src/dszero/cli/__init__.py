@@ -20,7 +20,7 @@ def main() -> None:
     }
     for name, (command, purpose) in with_overrides.items():
         command.add_arguments(commands.add_parser(name, help=purpose))
-    checkpoint.add_commands(commands.add_parser("checkpoint", help="inspect, convert or export a checkpoint"))
+    checkpoint.add_commands(commands.add_parser("checkpoint", help="inspect, verify, convert or export a checkpoint"))
     doctor.add_arguments(commands.add_parser("doctor", help="check this machine and its packages"))
 
     name, *rest = sys.argv[1:] or [""]

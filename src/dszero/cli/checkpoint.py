@@ -1,4 +1,4 @@
-"""`dszero checkpoint`: inspect, convert and export, in one process."""
+"""`dszero checkpoint`: inspect, verify, convert and export, in one process."""
 
 import argparse
 from pathlib import Path
@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from dszero.checkpoint import export, full, sharded_reader, stock, tree
-from dszero.checkpoint.reading import is_folder, read_checkpoint
+from dszero.checkpoint.reading import is_folder, read_checkpoint, verify_checksums
 from dszero.checkpoint.sharded_writer import Shards
 from dszero.checkpoint.storage import Location, explained
 from dszero.checkpoint.stored import in_memory
@@ -34,6 +34,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
         return command
 
     add("inspect", _inspect, "show a checkpoint's format, step, sizes and tensors")
+    add("verify", _verify, "read all of a checkpoint, and compare its checksums")
     command = add("convert", _convert, "write a checkpoint in another format, optimizer state included")
     command.add_argument("target", help="the new checkpoint; it may not exist yet")
     command.add_argument("--format", choices=("full", "sharded"), help="default: sharded for a file, full for a folder")
@@ -52,9 +53,9 @@ def _open(arguments: argparse.Namespace) -> tuple[Checkpoint, str]:
     source = Path(arguments.source).expanduser()
     if not stock.is_stock(source):
         checkpoint = read_checkpoint(arguments.source, weights_only=not arguments.trust)
-        return checkpoint, f"sharded, version {sharded_reader.FORMAT['version']}" if is_folder(
-            arguments.source
-        ) else "full"
+        if not is_folder(arguments.source):
+            return checkpoint, "full"
+        return checkpoint, f"sharded, version {sharded_reader.version_of(Location.of(arguments.source))}"
     if not arguments.trust:
         raise CheckpointError(
             f"{source} is in DeepSpeed's own format, whose files are pickles that can run code. "
@@ -85,6 +86,13 @@ def _inspect(arguments: argparse.Namespace) -> None:
         *(f"{n:<{width}}  {str(t.dtype).removeprefix('torch.'):<9} {list(t.shape)}" for n, t in weights.items()),
     ]
     print(printable("\n".join(lines)))
+
+
+def _verify(arguments: argparse.Namespace) -> None:
+    _, format_name = _open(arguments)  # That verifies any file.
+    if format_name.startswith("sharded"):
+        verify_checksums(arguments.source)
+    print(printable(f"{arguments.source} is intact ({format_name})"))
 
 
 def _convert(arguments: argparse.Namespace) -> None:

@@ -51,6 +51,7 @@ def main(arguments: argparse.Namespace) -> None:
         precision=_precision(trainer.precision),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
         parallel=settings.parallel,
+        optimizer_sharding=settings.optimizer_sharding,
     )
     result = dataclasses.replace(result, adapt=functools.partial(keeping_to, settings), nvme_path=path)
     print(json.dumps(result.as_dict(), indent=2) if arguments.json else result)

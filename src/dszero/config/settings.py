@@ -34,6 +34,7 @@ class Settings:
     activation_checkpointing: bool | tuple[str, ...]
     checkpoint: CheckpointConfig
     gather_gradients: bool | str
+    optimizer_sharding: str
     deepspeed: Document
     timeout: timedelta | None
     start_method: str
@@ -107,6 +108,7 @@ _SECTIONS = {
 _KINDS = {
     "stage": one_of(0, 1, 2, 3, AUTO, None),
     "gather_gradients": one_of(AUTO, True, False),
+    "optimizer_sharding": one_of(AUTO, "elementwise", "replicated"),
     "timeout": _SECONDS,
     "start_method": one_of("popen", "fork"),
     "activation_checkpointing": _CLASS_NAMES,
@@ -193,6 +195,7 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         activation_checkpointing=recomputed,
         **sections,
         gather_gradients=given.get("gather_gradients", AUTO),
+        optimizer_sharding=given.get("optimizer_sharding", AUTO),
         deepspeed=document,
         timeout=timedelta(seconds=timeout) if isinstance(timeout, int | float) else timeout,
         start_method=given.get("start_method", "popen"),

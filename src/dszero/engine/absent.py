@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dszero.engine.gradients import set_gradient
-from dszero.engine.sharded_tensor import ShardedTensor, refuse
+from dszero.engine.sharded_tensor import ShardedTensor, local_part, refuse, require_same_form, whole
 
 _DISPATCH = {"torch._tensor", "torch.overrides", "torch.functional", "torch.utils._device", __name__}
+_DATA: Any = Tensor.data
 _FOR_USERS = "deepspeed.moe.utils"
 """It splits the user's parameter groups by size, which all ranks must do alike."""
 _ABOUT_SHAPE = {"shape", "ndim", "nbytes", "size", "dim", "numel", "nelement", "ndimension", "__len__"}
@@ -64,12 +65,22 @@ def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, t
             self.__dict__["ds_status"] = status
             self.__class__ = Present if status.name == "AVAILABLE" and not vars(self).get("ds_is_piece") else Absent
 
+        def _set_data(self, value: Tensor) -> None:
+            if _is_for_the_engine(sys._getframe(1)):
+                _DATA.__set__(self, value)
+            else:
+                _replace_data(self, self, value.data, slices)
+
+        data = property(_DATA.__get__, _set_data)
+
         def __deepcopy__(self, memo: Any) -> Any:
             copy = base.__deepcopy__(self, memo)
             copy.__class__ = base
             return copy
 
     class Absent(Present):
+        data = _DATA
+
         @classmethod
         def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             with torch._C.DisableTorchFunctionSubclass():
@@ -121,9 +132,43 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
         if follows_gradient and param.requires_grad and torch.is_grad_enabled():
             refuse(name)
-        return slices(param)
+        shard = slices(param)
+        shard.aliases = vars(param).setdefault("ds_aliases", [])
+        return shard
 
-    args, kwargs = tree_map_only(absent, sliced, (args, kwargs))
-    if func.__name__ == "__set__" and isinstance(args[0], ShardedTensor):
-        return args[0].copy_(args[1])
-    return func(*args, **kwargs)
+    given, kwargs = tree_map_only(absent, sliced, (args, kwargs))
+    if func.__name__ == "__set__" and name == "data":
+        return _replace_data(args[0], given[0], given[1], slices)
+    if func.__name__ == "__set__" and isinstance(given[0], ShardedTensor):
+        return given[0].copy_(given[1])
+    return func(*given, **kwargs)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[Any], ShardedTensor]) -> None:
+    """`param.data = value`. The engine owns the shard's memory, so it is the earlier aliases that move."""
+    require_same_form(target, value)
+    shard = slices(param)
+    storage, earlier = shard.local, shard.local.clone()
+    aliases = [reference() for reference in vars(param).pop("ds_aliases", ())]
+    for alias in (*aliases, vars(param).pop("ds_slices", None)):
+        if alias is not None and alias.local.data_ptr() == storage.data_ptr():
+            alias.local, alias.aliases = earlier, None
+    if not isinstance(target, ShardedTensor):
+        _DATA.__set__(param, whole(value).to(param.device))
+        slices(param)  # It takes the edit in.
+        return
+    storage.copy_(local_part(value, shard.split))
+    if isinstance(value, ShardedTensor) and (value.split, value.device) == (shard.split, shard.device):
+        value.local = storage
+        value.note_in(vars(param).setdefault("ds_aliases", []))
+
+
+def gathered_for(operation: str, tensor: Any) -> Any:
+    """For an operation that passes the guard by."""
+    if not (is_guarded(tensor) and type(tensor).data is _DATA):
+        return tensor
+    on_use = None if vars(tensor).get("ds_is_piece") else vars(tensor).get("ds_on_use")
+    present = on_use and on_use(tensor)
+    return refuse(operation) if present is None else present

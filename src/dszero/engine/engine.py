@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.engine import fusing, ranks, runtime
+from dszero.engine import fusing, ranks, runtime, transforms
 from dszero.engine.expert.groups import experts_known, is_expert, starting_with_experts
 from dszero.engine.gradients import gradients_aside, set_gradient, take_gradients, unfrozen
-from dszero.engine.keepers import follow_storage, is_gathered
+from dszero.engine.keepers import follow_storage, is_gathered, keeper_of
 from dszero.engine.layouts import LAYOUT_OF_STAGE, Layout, Partitioned
 from dszero.engine.layouts.dealt import Dealt, counterparts
 from dszero.engine.sharded_tensor import ShardedTensor, local, local_part, resharded
@@ -81,6 +81,8 @@ class Engine:
                 self.deepspeed, self.layout = self._initialize(deepspeed, own)
                 for param in params:
                     scope.enter_context(param.register_post_accumulate_grad_hook(self._note_arrival))
+            if any(map(keeper_of, module.parameters())):
+                scope.enter_context(transforms.gathering_inputs())
             self._while_running = scope.pop_all()
         if in_place:
             self.layout = Dealt(self.layout, params, in_place)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dszero.engine import absent, ranks
+from dszero.engine import absent, ranks, transforms
 from dszero.engine.cut import cut_of, split_of_piece, spread
 from dszero.engine.sharded_tensor import ShardedTensor, whole
 from dszero.engine.split import Split
@@ -116,12 +116,23 @@ def _partition_with_edits(param: Any, partition: Callable[..., None], *args: Any
     partition(*args, **kwargs)
 
 
+def _gather_outside_transforms(param: Any, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """DeepSpeed calls this where a weight is named past its module."""
+    if not transforms.are_active():
+        return gather(*args, **kwargs)
+    with transforms.suspended():
+        result = gather(*args, **kwargs)
+        vars(param).get("ds_on_use", lambda _: None)(param)
+    return result
+
+
 def protect(module: nn.Module) -> None:
     """Without this, the user's code and `state_dict` see empty tensors, and `load_state_dict` refuses every shape."""
     for param in filter(is_partitioned, module.parameters()):
         if not absent.is_guarded(param):
             absent.guard(param, _for_edits)
             vars(param)["partition"] = functools.partial(_partition_with_edits, param, vars(param)["partition"])
+            vars(param)["all_gather"] = functools.partial(_gather_outside_transforms, param, vars(param)["all_gather"])
     remove_state_hooks(module, _STATE_HOOKS)
     for owner in filter(_own, module.modules()):
         owner._register_state_dict_hook(_show_slices)

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 @contextmanager
-def method_replaced(module: nn.Module, name: str, method: Any) -> Iterator[None]:
+def method_replaced(module: object, name: str, method: Any) -> Iterator[None]:
     own = vars(module).get(name)
     vars(module)[name] = method
     try:

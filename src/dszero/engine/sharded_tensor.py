@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dszero.engine import ranks
+from dszero.engine.data_assignment import WithoutStorage
 from dszero.engine.split import Split, covers
 from dszero.errors import ShardError
 
@@ -20,7 +21,7 @@ _COPIES_AND_FILLS = {
 }  # fmt: skip
 
 
-class ShardedTensor(Tensor):
+class ShardedTensor(WithoutStorage):
     """Has the shape of the whole tensor, and holds this rank's flat slice of it as `local`.
 
     Element-wise operations act on the slice. Any other raises: it would need every rank, and a call on one rank
@@ -76,6 +77,25 @@ class ShardedTensor(Tensor):
         """List this tensor, and from now on each view of it."""
         self.aliases = aliases
         aliases.append(weakref.ref(self))
+        if len(aliases).bit_count() == 1:  # Seldom enough to cost a constant for each.
+            aliases[:] = [reference for reference in aliases if reference() is not None]
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        require_same_form(self, value)
+        self.local, self.aliases = local_part(value.detach(), self.split).to(self.device), None
+        if isinstance(value, ShardedTensor) and value.aliases is not None:
+            self.note_in(value.aliases)
+
+    def before_becoming_data(self) -> NoReturn:
+        raise ShardError(
+            "`x.data = y` needs a whole y, and this rank holds a slice of it. On every rank, take y inside "
+            "`with dszero.gathered(module):`, or use dszero.tensors.read and .write."
+        )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {self.local.numel()} elements here)"
@@ -96,6 +116,14 @@ def refuse(operation: str) -> NoReturn:
         "`with dszero.gathered(module):`, with grads=True for gradients, or use dszero.tensors.read, .norm and .write, "
         "or self.clip_gradients. To keep p.grad whole after every backward, set gather_gradients=True."
     )
+
+
+def require_same_form(target: Tensor, value: Tensor) -> None:
+    if (target.shape, target.dtype) != (value.shape, value.dtype):
+        raise ShardError(
+            f"`x.data = y` cannot change a sharded tensor of {tuple(target.shape)} and {target.dtype} to "
+            f"{tuple(value.shape)} and {value.dtype}. Cast y, or make a new parameter."
+        )
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -109,7 +109,8 @@ def make_whole(module: nn.Module) -> None:
     for param in filter(is_staged, module.parameters()):
         hold(param, None)
         param.data = param.data.cpu()
-        del vars(param)["ds_home"], vars(param)["ds_shape"]
+        for name in ("ds_home", "ds_shape", "ds_aliases"):
+            vars(param).pop(name, None)
 
 
 def protect(module: nn.Module) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dszero.engine.gradients import parameters_of, set_gradient
+from dszero.engine.replicated_step import step_replicated
 from dszero.engine.view import ShardView, view_of
 
 
@@ -23,6 +24,8 @@ def route_step(optimizer: Optimizer) -> None:
         view = next(filter(None, map(view_of, parameters_of(self))), None)
         if view is None or view.engine is None or not view.engine.shards:
             return original(closure=closure, **kwargs)
+        if not view.is_elementwise(self):
+            return step_replicated(view, self, functools.partial(original, **kwargs), closure)
         hidden: dict[Tensor, Tensor] = {}
 
         # The update sits inside the closure, so the optimizer's hooks surround it as they do in plain torch.
@@ -43,13 +46,9 @@ def route_step(optimizer: Optimizer) -> None:
 
 def _update(view: ShardView, optimizer: Optimizer, kwargs: dict[str, Any]) -> dict[Tensor, Tensor]:
     """Step the shards. Returns the gradients that were used, which the optimizer's own step must not see."""
-    view.require_present()
-    view.reduce_pending(scale=None)
-    view.recall_state()
-    view.send_local_writes()
+    view.prepare_for_step()
     engine = view.engine
     assert engine is not None
-    engine.require_no_strays()
     params = [param for param in parameters_of(optimizer) if param in engine.shards]
     shares, hidden = {}, {}
     for param in params:

@@ -49,7 +49,10 @@ def step_copy(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Te
     vars(copy).pop("step", None)  # A scheduler's wrapper, or ours, which would step the original.
     copy._optimizer_step_pre_hooks, copy._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
     copy.param_groups, copy.state = groups, defaultdict(dict, state)
-    copy.step(**kwargs)
+    try:
+        copy.step(**kwargs)
+    finally:
+        copy.__class__ = Optimizer  # Its own `__del__` may free native state that the original still uses.
     state.update(copy.state)
 
 

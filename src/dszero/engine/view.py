@@ -19,6 +19,7 @@ from dszero.engine.gradients import make_gradients_whole, parameters_of, set_gra
 from dszero.engine.layouts import Partitioned
 from dszero.engine.layouts.base import merge_edits
 from dszero.engine.offload.adaptive import AdaptiveOffload
+from dszero.engine.optimizers import is_elementwise
 from dszero.engine.sharded_tensor import ShardedTensor, exchange, local, local_part, resharded, whole
 from dszero.engine.split import Split
 from dszero.engine.twin import place_state
@@ -33,8 +34,8 @@ def view_of(param: Tensor) -> "ShardView | None":
 
 
 class ShardView:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, optimizer_sharding: str = "auto") -> None:
+        self.module, self.optimizer_sharding = module, optimizer_sharding
         self.params: set[Tensor] = set()
         self.optimizers: Sequence[Optimizer] = []
         self.engine: Engine | None = None
@@ -49,6 +50,7 @@ class ShardView:
         self.parked: Collection[str] = ()
         """The kinds of state that are on the host."""
         self._frozen: list[nn.Parameter] = []
+        self._is_elementwise: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._unsent: dict[int, tuple[Tensor, Split]] = {}
 
     def attach(self) -> None:
@@ -62,6 +64,12 @@ class ShardView:
         covered = self.engine.shards if self.engine else {}
         params = self.module.parameters()
         return [p for p in params if (p.requires_grad or p in covered) and partition.shape_of(p).numel()]
+
+    def is_elementwise(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer's state is sharded. Else every rank has all of it."""
+        if optimizer not in self._is_elementwise:
+            self._is_elementwise[optimizer] = is_elementwise(optimizer, self.optimizer_sharding)
+        return self._is_elementwise[optimizer]
 
     def is_outgrown(self) -> bool:
         """Whether something trains that the running engine does not cover. Stage 3 must know frozen weights too."""
@@ -98,6 +106,7 @@ class ShardView:
             for group in optimizer.param_groups:
                 for param in filter(optimizer.state.__contains__, group["params"]):
                     split = shards[param].split if param in shards else self._resting_split(param)
+                    split = split if self.is_elementwise(optimizer) else None
                     place_state(optimizer.state[param], group, partition.shape_of(param), split, device)
                     self.engine.store(optimizer.state[param])
 
@@ -149,6 +158,15 @@ class ShardView:
         """Finish a window whose last backward did not reduce."""
         if self.engine is not None and self.engine.pending:
             self.backward(lambda: None, scale=scale)
+
+    def prepare_for_step(self) -> None:
+        """Complete the gradients and the weights that an optimizer is about to read."""
+        assert self.engine is not None
+        self.require_present()
+        self.reduce_pending(scale=None)
+        self.recall_state()
+        self.send_local_writes()
+        self.engine.require_no_strays()
 
     def recall_state(self) -> None:
         """Bring back what adaptive offload has moved out. The next forward moves it out again."""

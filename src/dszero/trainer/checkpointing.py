@@ -1,6 +1,7 @@
 """Saves and resumes one module for the strategy."""
 
 import functools
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.optim import Optimizer
 from dszero.checkpoint import frozen, full, optimizers, storage, tree
 from dszero.checkpoint.background import BackgroundSave
 from dszero.checkpoint.export import describe_pretrained
-from dszero.checkpoint.reading import read_checkpoint
+from dszero.checkpoint.reading import read_on_all_ranks
 from dszero.checkpoint.sharded_writer import Shards
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS, Checkpoint
@@ -100,8 +101,7 @@ class Checkpoints:
 
     def load(self, path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None) -> Checkpoint:
         self.background.finish()
-        with ranks.failing_together():
-            return read_checkpoint(path, weights_only, plugin)
+        return read_on_all_ranks(path, weights_only, plugin)
 
     def load_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
         module, state = self.view.module, checkpoint["state_dict"]
@@ -116,7 +116,9 @@ class Checkpoints:
             try:
                 result = module.load_state_dict(state, strict=strict)
             except RuntimeError as error:
-                raise CheckpointError(f"The checkpoint does not fit this module. {error}") from None
+                unreadable = re.search(r"The checkpoint file .* is damaged: .*checkpoint\.", str(error))
+                cause = unreadable[0] if unreadable else f"The checkpoint does not fit this module. {error}"
+                raise CheckpointError(cause) from None  # torch keeps only the text of what a tensor's copy raises.
             if state and own and len(getattr(result, "unexpected_keys", ())) == len(state):
                 raise CheckpointError(f"The checkpoint has none of this module's weights, but {some(state)}.")
 

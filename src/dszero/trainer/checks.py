@@ -17,9 +17,8 @@ from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
 from dszero.engine import capacity
-from dszero.engine.divided import is_divided
+from dszero.engine.optimizers import wraps_another
 from dszero.engine.partition import shape_of
-from dszero.engine.probe import Probes
 from dszero.errors import some
 from dszero.trainer.facts import DTYPE_NAMES
 from dszero.trainer.replicas import ignored_by_ddp
@@ -97,20 +96,23 @@ def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str
             return
 
 
-def optimizer_problems(trainer: Trainer, settings: Settings, probes: Probes) -> Iterator[str]:
-    params, is_more = set(trainer.lightning_module.parameters()), not settings.sharding.startswith("stage")
-    for optimizer in trainer.optimizers:
-        name = type(optimizer).__name__
-        for group, probe in zip(optimizer.param_groups, probes.of(optimizer), strict=True):
-            own = [param for param in group["params"] if param in params and param.requires_grad]
-            is_sliced = settings.stage > 0 or settings.is_pipelined or any(map(is_divided, own))
-            if own and is_sliced and not probe.by_element:
-                yield (
-                    f"{settings.sharding} steps flat slices of the weights, and {name} does not work element by "
-                    f"element. Use stage=0{' alone' * is_more}, or an optimizer such as AdamW."
-                )
-            elif any(param.dtype != torch.float32 for param in own) and not probe.runs_on_copies:
-                yield f"{name} cannot step fp32 copies of half-precision weights. Use a mixed precision, or 32-true."
+def optimizer_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
+    for optimizer in trainer.optimizers if settings.optimizer_sharding == "elementwise" else ():
+        if wraps_another(optimizer := getattr(optimizer, "_optimizer", optimizer)):
+            yield (
+                f"optimizer_sharding='elementwise': {type(optimizer).__name__} wraps another optimizer, which would "
+                "not see the slices. Remove the setting."
+            )
+
+
+def replication_problems(trainer: Trainer, names: list[str], needed: int, to_come: int) -> Iterator[str]:
+    """`needed` is what the optimizers `names` gather for a step."""
+    if names and needed > (free := capacity.free_bytes(trainer.strategy.root_device) - to_come):
+        yield (
+            f"optimizer_sharding: {some(names)} steps whole tensors, which needs {format_bytes(needed)} a rank beside "
+            f"its state, and {format_bytes(max(free, 0))} will be free. If it works element by element, set "
+            "optimizer_sharding='elementwise'. Else use an optimizer such as AdamW."
+        )
 
 
 def memory_problems(

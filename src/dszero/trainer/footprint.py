@@ -12,11 +12,11 @@ from torch import nn
 
 from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
+from dszero.engine import optimizers
 from dszero.engine.cut import cut_of
-from dszero.engine.gradients import parameters_of
 from dszero.engine.mesh import Mesh
 from dszero.engine.partition import shape_of
-from dszero.engine.probe import Probes
+from dszero.engine.view import ShardView
 
 
 @dataclass(frozen=True)
@@ -29,24 +29,35 @@ class Footprint:
     places: dict[str, StateBytes]
     """Of what it holds in this call of the Trainer."""
     disk: int
+    replicated: dict[str, int]
+    """The bytes of state of each optimizer that steps whole tensors, where other state is sharded."""
 
     @classmethod
     def of(
-        cls, trainer: Trainer, settings: Settings, mesh: Mesh, probes: Probes, here: Sequence[nn.Parameter]
+        cls, trainer: Trainer, settings: Settings, mesh: Mesh, view: ShardView, here: Sequence[nn.Parameter]
     ) -> "Footprint":
         """`here` are the parameters of this rank's stage."""
-        slots = {param: probes.slots(each) for each in trainer.optimizers for param in parameters_of(each)}
-        whole = state_bytes({p: shape_of(p).numel() for p in trainer.lightning_module.parameters()}, slots)
+        sizes = {param: shape_of(param).numel() for param in trainer.lightning_module.parameters()}
+        slots, replicated = dict[Any, int](), dict[str, int]()
+        for optimizer in view.optimizers if trainer.optimizers else ():
+            own, name = optimizers.slots(optimizer), type(optimizer).__name__
+            if view.is_elementwise(optimizer) or not settings.shards_state:
+                slots |= own
+            else:
+                size = sum(4 * count * sizes.get(param, 0) for param, count in own.items() if param.requires_grad)
+                replicated[name] = replicated.get(name, 0) + size
+        unsharded = StateBytes(0, 0, sum(replicated.values()))
+        whole = state_bytes(sizes, slots) + unsharded
         pieces = {param: cut.piece_shape.numel() for param in here if (cut := cut_of(param))}
         others = {param: shape_of(param).numel() for param in here if param not in pieces}
         held = state_bytes(pieces, slots).on_a_rank(settings.stage, mesh.sharers_of_a_piece)
-        held += state_bytes(others, slots).on_a_rank(settings.stage, mesh.ranks_a_stage)
+        held += state_bytes(others, slots).on_a_rank(settings.stage, mesh.ranks_a_stage) + unsharded
         training, offload = trainer.state.fn == TrainerFn.FITTING, settings.offload
         places = (held if training else StateBytes(held.weights, 0, 0)).by_place(offload.optimizer, offload.parameters)
         # On a device, fp32 weights are their own masters. On disk, those are a copy.
         is_fp32 = all(param.dtype == torch.float32 for param in here if param.requires_grad)
         has_copy = training and offload.optimizer == "nvme" and is_fp32
-        return cls(whole, held, places, places["disk"].total + held.gradients * has_copy)
+        return cls(whole, held, places, places["disk"].total + held.gradients * has_copy, replicated)
 
     def describe(self, is_offloaded: bool) -> Iterator[str]:
         parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(self.held).items())
@@ -54,6 +65,12 @@ class Footprint:
         if is_offloaded:
             places = (f"{format_bytes(size.total)} on the {place}" for place, size in self.places.items() if size.total)
             yield f"of that, {', '.join(places)}"
+        for name, size in self.replicated.items():
+            yield (
+                f"{name} steps whole tensors, so each rank has all of its state, about {format_bytes(size)}, and "
+                "gathers its gradients and weights. If it works element by element, set "
+                "optimizer_sharding='elementwise'."
+            )
 
 
 def weight_bytes(params: Iterable[nn.Parameter]) -> int:

@@ -1,6 +1,6 @@
 """What one run needs to keep state on the host or on disk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -45,7 +45,7 @@ class Offloading:
             self._swap = Swap(root, aio, config.get("aio", {}), pinned=self._device.type == "cuda")
         return OffloadedEngine(module, params, config, self._device, fp32_gradients, self._config, self._swap)
 
-    def choose_kernels(self, engine: OffloadedEngine, optimizers: Sequence[Optimizer]) -> None:
+    def choose_kernels(self, engine: OffloadedEngine, optimizers: Iterable[Optimizer]) -> None:
         for optimizer in optimizers if self._config.optimizer != "none" else ():
             if optimizer not in self._is_host_adam:
                 reason = next(filter(None, ranks.from_all(host_adam.why_not(optimizer, self._device))), None)

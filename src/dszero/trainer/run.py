@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 from unittest import mock
+from weakref import WeakSet
 
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
@@ -26,7 +27,6 @@ from dszero.engine.engine import Engine
 from dszero.engine.expert.plan import own_division_problems
 from dszero.engine.mesh import Mesh
 from dszero.engine.offload.engine import OffloadedEngine
-from dszero.engine.probe import Probes
 from dszero.engine.sharded_tensor import local
 from dszero.engine.view import ShardView
 from dszero.errors import ConfigError, raise_problems, some
@@ -57,7 +57,7 @@ class Run:
         self._partitions_weights = settings.gathers_weights or settings.is_pipelined
         self._steps_need_all_ranks = settings.gathers_weights
         """Whether each forward communicates with ranks that have other batches."""
-        self._probes = Probes(_HOST if settings.offload.optimizer in ("cpu", "nvme") else self.device)
+        self._checked: WeakSet[Optimizer] = WeakSet()
         self._offloading = Offloading(settings, self.device)
         self._batch_size: int | None = None
         self._buffers_are_due = self.training
@@ -125,7 +125,7 @@ class Run:
         return read_facts(self.trainer, self._batch_size, self.mesh)
 
     def _footprint(self) -> Footprint:
-        return Footprint.of(self.trainer, self.settings, self.mesh, self._probes, self._parameters_here())
+        return Footprint.of(self.trainer, self.settings, self.mesh, self.view, self._parameters_here())
 
     def _parameters_here(self) -> list[nn.Parameter]:
         return list(self.module.parameters())
@@ -153,13 +153,16 @@ class Run:
     def _training_problems(self) -> list[str]:
         assert self.stepper is not None
         trainer, settings = self.trainer, self.settings
-        problems = [*checks.model_problems(trainer), *checks.optimizer_problems(trainer, settings, self._probes)]
+        problems = [*checks.model_problems(trainer), *checks.optimizer_problems(trainer, settings)]
+        self._checked.update(self.view.optimizers)
         if self.view.engine is None:
             footprint = self._footprint()
             places, whole = footprint.places, footprint.whole
             held = places["device"].total + places["host"].total * (self.device == _HOST)
             to_come = held - sum(local(keepers.stored(param)).nbytes for param in self.module.parameters())
             problems += checks.memory_problems(trainer, settings, whole, to_come, self.stepper.gatherers)
+            needed = checks.gathering_bytes(settings, whole)
+            problems += checks.replication_problems(trainer, list(footprint.replicated), needed, to_come)
         return problems
 
     def _raise(self, problems: Iterable[str]) -> None:
@@ -169,7 +172,7 @@ class Run:
         """Start the engine, or start it anew if more trains than it covers. Evaluation needs one only to gather."""
         view = self.view
         outgrown = view.engine is not None and self.training and view.is_outgrown()
-        if self.training and (outgrown or not all(map(self._probes.is_known, view.optimizers))):
+        if self.training and (outgrown or not self._checked.issuperset(view.optimizers)):
             self._raise(self._training_problems())
         if outgrown or (view.engine is None and (self.training or self._partitions_weights)):
             if outgrown:  # The user may have added a layer.
@@ -182,7 +185,7 @@ class Run:
                 params = view.trainable() if self.training else []
                 view.start(lambda: self._new_engine(config, params, fp32_gradients and facts.dtype != "fp32"))
         if self.training and isinstance(view.engine, OffloadedEngine):
-            self._offloading.choose_kernels(view.engine, view.optimizers)
+            self._offloading.choose_kernels(view.engine, filter(view.is_elementwise, view.optimizers))
 
     def _new_engine(self, config: dict[str, Any], params: list[nn.Parameter], fp32_gradients: bool) -> Engine:
         for leaf in self._leaves() if self._partitions_weights else ():

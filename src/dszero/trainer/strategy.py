@@ -74,6 +74,7 @@ class DSZeroStrategy(LaunchedStrategy):
         activation_checkpointing: bool | str | Sequence[str | type] = False,
         checkpoint: CheckpointConfig | Mapping[str, Any] | None = None,
         gather_gradients: bool | str = "auto",
+        optimizer_sharding: str = "auto",
         deepspeed: Mapping[str, Any] | PathLike | None = None,
         timeout: timedelta | float | None = None,
         start_method: str = "popen",
@@ -94,6 +95,7 @@ class DSZeroStrategy(LaunchedStrategy):
             "activation_checkpointing": activation_checkpointing,
             "checkpoint": checkpoint,
             "gather_gradients": gather_gradients,
+            "optimizer_sharding": optimizer_sharding,
             "deepspeed": deepspeed,
             "start_method": start_method,
         }
@@ -157,7 +159,7 @@ class DSZeroStrategy(LaunchedStrategy):
         super().connect(model)
         self._healthy, self.settings = True, self._given
         if self.shard_view is None or self.shard_view.module is not model:
-            self.shard_view = ShardView(model)
+            self.shard_view = ShardView(model, self.settings.optimizer_sharding)
             self._checkpoints = Checkpoints(self.settings.checkpoint, self.shard_view)
         file_sections.lend_optimizer(model, self.settings.deepspeed)
 

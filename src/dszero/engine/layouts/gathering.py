@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from dszero.engine import partition
+from dszero.engine import partition, transforms
 from dszero.engine.layouts.turns import Turns
 from dszero.engine.lockstep import Lockstep
 from dszero.engine.patching import keep_from_copies
@@ -28,6 +28,8 @@ class Gathering:
         self._turns: Turns | None = None
         self._mend_forward()
         self._mend_repeated_backward()
+        for module in root.modules():
+            _skip_backward_hooks_if_functional(module)
         self._handles = [handle for module in root.modules() for handle in self._mend_outputs(module)]
         self._handles.append(root.register_forward_pre_hook(lambda *_: self._await_writes(), prepend=True))
         keep_from_copies([*self._handles, *gatherer.forward_hooks, *gatherer.backward_hooks])
@@ -48,6 +50,11 @@ class Gathering:
         def mended(action: Callable[[nn.Module], None], if_paused: Callable[[nn.Module], Any]) -> Callable[..., None]:
             def run(module: nn.Module) -> None:
                 if self.is_paused(module):
+                    if_paused(module)
+                    return
+                if _is_functional(module):
+                    for param in filter(partition.is_partitioned, _weights_of(module)):
+                        self._keep_whole(param)
                     if_paused(module)
                     return
                 # Weights that were gathered under inference mode and kept could not train afterwards.
@@ -104,19 +111,20 @@ class Gathering:
         """Inside a step, gather a weight that the user's code reaches past its module, as through `parameters()`."""
         if self._paused or not self._root._parameters._in_forward:  # type: ignore[attr-defined]
             return None
-        if self._turns:
-            self._turns.take(param)
-        self._await_writes()
-        partition.hold(param, _PINNED)
-        self.pin(param)
+        self._keep_whole(param)
         return param
 
-    def _pin_weights_of(self, module: nn.Module) -> None:
-        from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+    def _keep_whole(self, param: Any) -> None:
+        with transforms.suspended():
+            if self._turns:
+                self._turns.take(param)
+            self._await_writes()
+            partition.hold(param, _PINNED)
+        self.pin(param)
 
-        for param in iter_params(module, vars(module).get("_z3_leaf", False)):
-            if partition.is_partitioned(param):
-                self.pin(param)
+    def _pin_weights_of(self, module: nn.Module) -> None:
+        for param in filter(partition.is_partitioned, _weights_of(module)):
+            self.pin(param)
 
     def pin(self, param: Any) -> None:
         """Keep the engine from freeing a whole weight before the end of the next ordinary backward."""
@@ -160,6 +168,36 @@ class Gathering:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+
+def _weights_of(module: nn.Module) -> Iterator[Tensor]:
+    from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+
+    return iter_params(module, vars(module).get("_z3_leaf", False))
+
+
+def _is_functional(module: nn.Module) -> bool:
+    """Whether the module runs under `torch.func`, or with other tensors in the place of its weights.
+
+    The engine can follow neither, so the weights stay whole until the backward.
+    """
+    owners = module.modules() if vars(module).get("_z3_leaf") else [module]
+    return transforms.are_active() or any(
+        param is not None and not partition.is_partitioned(param)
+        for owner in owners
+        for param in owner._parameters.values()
+    )
+
+
+def _skip_backward_hooks_if_functional(module: nn.Module) -> None:
+    def optional(function: Any) -> type:
+        def apply(tensor: Tensor) -> Tensor:
+            return tensor if _is_functional(module) else function.apply(tensor)
+
+        return type(function.__name__, (), {"apply": staticmethod(apply)})
+
+    for name in vars(module).keys() & {"pre_bwd_fn", "post_bwd_fn"}:
+        vars(module)[name] = optional(vars(module)[name])
 
 
 @dataclass

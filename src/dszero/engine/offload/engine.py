@@ -70,8 +70,9 @@ class OffloadedEngine(Engine):
 
     @override
     def store(self, state: State) -> None:
-        for tensor in self._for_the_disk(state):
-            self._swap.adopt(tensor)  # type: ignore[union-attr]
+        for tensor in map(local, state.values()) if self._offload.optimizer == "nvme" else ():
+            if type(tensor) is Tensor and tensor.is_contiguous():
+                self._swap.adopt(tensor)  # type: ignore[union-attr]
 
     def _for_the_disk(self, state: State) -> list[Tensor]:
         on_disk = self._offload.optimizer == "nvme"

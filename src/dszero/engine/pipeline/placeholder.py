@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from dszero.engine.data_assignment import WithoutStorage
 from dszero.errors import PipelineError
 
 aten = torch.ops.aten
@@ -14,10 +15,10 @@ _WITHOUT_VALUES = {
     aten.empty_like, aten.full_like, aten.ones_like, aten.rand_like, aten.randint_like, aten.randn_like,
     aten.zeros_like, aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros,
 }  # fmt: skip
-_PLAIN = (type(None), bool, int, float, str, torch.dtype)
+PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
-class Placeholder(Tensor):
+class Placeholder(WithoutStorage):
     """Has a shape and no values. What is computed from it is a placeholder too, and costs nothing."""
 
     origin: str
@@ -55,6 +56,9 @@ class Placeholder(Tensor):
         if func._schema.is_mutable:  # Such as `squeeze_`.
             refuse(first, "changes its shape in place")
         return tree_map_only(Tensor, lambda each: cls(each, device, first.origin), result)
+
+    def before_becoming_data(self) -> NoReturn:
+        refuse(self, "is assigned to `.data`")
 
     def tolist(self) -> NoReturn:
         refuse(self, "is read")
@@ -124,7 +128,7 @@ class Outline:
 def _outline_of(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return _Form(tuple(leaf.shape), leaf.dtype, leaf.is_cpu)
-    return leaf if isinstance(leaf, _PLAIN) else _Form((), torch.float32, True)  # Such as a cache: it cannot cross.
+    return leaf if isinstance(leaf, PLAIN) else _Form((), torch.float32, True)  # Such as a cache: it cannot cross.
 
 
 def placeholder_for(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, origin: str) -> Placeholder:

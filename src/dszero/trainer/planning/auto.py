@@ -43,8 +43,9 @@ def choose(trainer: Trainer, settings: Settings) -> Settings:
         if ranks.rank() == 0:
             on_gpu, module = not machine.is_host_the_device, trainer.lightning_module
             mesh = Mesh.of(settings.parallel, trainer.world_size)
+            precision, window = trainer.precision, trainer.accumulate_grad_batches
             profile, notes = profile_of(
-                module, batch, trainer.precision, trainer.accumulate_grad_batches, on_gpu, mesh, training
+                module, batch, precision, window, on_gpu, mesh, training, settings.optimizer_sharding
             )
             plan = MemoryPlan(profile, machine, notes, lambda each: _adapted(each, settings, trainer, training))
             choice = plan.require_best().choice

@@ -37,12 +37,13 @@ def plan(
     precision: str = "32-true",
     accumulate_grad_batches: int = 1,
     parallel: ParallelConfig | Mapping[str, int] | None = None,
+    optimizer_sharding: str = "auto",
 ) -> MemoryPlan:
     """Predict the memory of each way to train `module` on one rank's `batch`, and find the fastest that fits.
 
     It allocates no weights, and leaves the module as it is. Build a large model in `configure_model`, or under
     `torch.device("meta")`. Sizes are those that one rank has. By default they, and `devices`, are this machine's.
-    `parallel` is the strategy's setting, which every candidate then has.
+    `parallel` and `optimizer_sharding` are the strategy's settings, which every candidate then has.
     """
     devices = max(torch.cuda.device_count(), 1) if devices is None else devices
     require(
@@ -54,7 +55,7 @@ def plan(
         host_memory=(host_memory, _SIZE),
         disk=(disk, _SIZE),
     )
-    mesh = Mesh.of(parse_settings({"parallel": parallel}).parallel, devices)
+    mesh = Mesh.of(parse_settings({"parallel": parallel, "optimizer_sharding": optimizer_sharding}).parallel, devices)
     raise_problems(mesh.problems())
     device, host = parse_bytes(device_memory), parse_bytes(host_memory)
     is_cpu = device is None and not torch.cuda.is_available()
@@ -69,7 +70,9 @@ def plan(
         if not list(module.parameters()) and not is_overridden("configure_model", module):
             module.setup("fit")
         module.configure_model()
-    profile, notes = profile_of(module, batch, precision, accumulate_grad_batches, not is_cpu, mesh)
+    profile, notes = profile_of(
+        module, batch, precision, accumulate_grad_batches, not is_cpu, mesh, optimizer_sharding=optimizer_sharding
+    )
     if host is None:
         notes = (*notes, "The host's memory is not given, so it is taken to suffice.")
     return MemoryPlan(profile, machine, notes)

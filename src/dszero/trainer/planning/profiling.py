@@ -24,11 +24,10 @@ from dszero.config.memory import StateBytes
 from dszero.config.resolve import PERSISTENCE_THRESHOLD
 from dszero.engine.blocks import repeated_blocks
 from dszero.engine.draws import own_generators
-from dszero.engine.gradients import parameters_of
 from dszero.engine.mesh import Mesh
+from dszero.engine.optimizers import is_elementwise, slots
 from dszero.engine.partition import shape_of
 from dszero.engine.pipeline.layers import layers_of, parameters_in
-from dszero.engine.probe import Probes
 from dszero.errors import ConfigError, DSZeroError
 from dszero.trainer.facts import HALF_DTYPES
 from dszero.trainer.footprint import state_bytes
@@ -52,6 +51,7 @@ def profile_of(
     on_gpu: bool,
     mesh: Mesh,
     training: bool = True,
+    optimizer_sharding: str = "auto",
 ) -> tuple[Profile, tuple[str, ...]]:
     """With notes on what could not be found out. `module` may be whole, sharded or on the meta device."""
     half, fake, notes = HALF_DTYPES.get(precision), FakeTensorMode(allow_non_fake_inputs=True), list[str]()
@@ -74,7 +74,7 @@ def profile_of(
         params, blocks = list(copy.parameters()), repeated_blocks(copy)
         if not params:
             raise ConfigError(f"{type(module).__name__} has no parameters to plan for. Build them in configure_model.")
-        slots, is_by_element = _optimizer_slots(copy, notes) if training else ({}, True)
+        kept, is_by_element = _optimizer_slots(copy, optimizer_sharding, notes) if training else ({}, True)
         activations, layers = {}, list[int]()
         with fake:
             with suppress(DSZeroError):
@@ -84,7 +84,7 @@ def profile_of(
                 activations = _activations(copy, batch, precision, on_gpu, notes)
 
     def state_of(some: Sequence[Tensor]) -> StateBytes:
-        state = state_bytes({param: param.numel() for param in some}, slots)
+        state = state_bytes({param: param.numel() for param in some}, kept)
         return state if training else StateBytes(state.weights, 0, 0)
 
     sizes = [param.numel() for param in params]
@@ -110,14 +110,19 @@ def profile_of(
     return profile, tuple(notes)
 
 
-def _optimizer_slots(module: LightningModule, notes: list[str]) -> tuple[dict[Tensor, int], bool]:
+def _optimizer_slots(module: LightningModule, sharding: str, notes: list[str]) -> tuple[dict[Tensor, int], bool]:
     """How many tensors of its size the optimizers keep for each parameter, and whether they work element by element."""
     # A DeepSpeed config's `optimizer` section lends a `configure_optimizers` that is bound to the original.
     if "configure_optimizers" not in vars(module) and is_overridden("configure_optimizers", module):
         try:
-            optimizers, probes = _init_optimizers_and_lr_schedulers(module)[0], Probes(_HOST)
-            slots = {param: probes.slots(each) for each in optimizers for param in parameters_of(each)}
-            return slots, all(probe.by_element for each in optimizers for probe in probes.of(each))
+            optimizers = _init_optimizers_and_lr_schedulers(module)[0]
+            replicated = [type(each).__name__ for each in optimizers if not is_elementwise(each, sharding)]
+            if replicated:
+                notes.append(
+                    f"{replicated[0]} steps whole tensors, so only stage 0 is listed. If it works element by element, "
+                    "set optimizer_sharding='elementwise'."
+                )
+            return {param: count for each in optimizers for param, count in slots(each).items()}, not replicated
         except Exception as error:
             notes.append(f"configure_optimizers failed without a run ({_cause(error)}), so Adam is assumed.")
     return dict.fromkeys(module.parameters(), _ADAMS_SLOTS), True

@@ -1,0 +1,49 @@
+"""Checks the CRCs in a file of `torch.save`, which is a zip archive. `torch.load` reads past them."""
+
+import zipfile
+from typing import IO, Any, NamedTuple, TypeVar
+
+from dszero.errors import CheckpointError
+
+T = TypeVar("T")
+_BLOCK = 2**22
+
+
+class Share(NamedTuple):
+    """This process's part of a check that several divide among them."""
+
+    place: int = 0
+    among: int = 1
+
+    def of(self, sizes: dict[T, int]) -> list[T]:
+        """A run of the items, with about an equal part of the bytes."""
+        total, start, own = sum(sizes.values()) + 1, 0, []
+        for item, size in sizes.items():
+            own += [item] * ((start + size // 2) * self.among // total == self.place)
+            start += size
+        return own
+
+
+ALL = Share()
+
+
+def damaged(file: Any, cause: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint file {file} is damaged: {cause}. Restore it, or take an earlier checkpoint."
+    )
+
+
+def verify_archive(stream: IO[bytes], name: Any, share: Share = ALL) -> None:
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            members = archive.infolist()
+            if any(member.external_attr & 0x10 for member in members):  # torch would read nothing from a "folder".
+                raise zipfile.BadZipFile("a record is marked as a folder")
+            if not any(member.CRC for member in members):  # It was saved under `set_crc32_options(False)`.
+                return
+            for member in share.of({member: member.file_size for member in members}):
+                with archive.open(member) as record:
+                    while record.read(_BLOCK):
+                        pass
+    except Exception as error:  # Damaged headers make zipfile raise errors of many kinds.
+        raise damaged(name, str(error) or "it is cut short") from error

@@ -1,0 +1,67 @@
+"""Steps any optimizer as DDP does: on whole weights and gradients, with the same state on every rank."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dszero.engine.gradients import parameters_of, set_gradient
+from dszero.engine.sharded_tensor import ShardedTensor, whole
+from dszero.engine.view import ShardView
+
+
+def step_replicated(
+    view: ShardView, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
+) -> Any:
+    """`step` is the optimizer's own. It may call the closure at any point, and more than once."""
+    with ExitStack() as scope:
+
+        def sharded_again() -> Any:
+            assert closure is not None
+            scope.close()
+            result = closure()
+            scope.enter_context(_whole(view, optimizer))
+            return result
+
+        scope.enter_context(_whole(view, optimizer))
+        result = step(closure=sharded_again) if closure else step()
+    assert view.engine is not None
+    view.engine.step(optimizer, {})  # The engine ends its own step, and takes the new weights into its buffers.
+    for state in optimizer.state.values():
+        view.engine.store(state if isinstance(state, dict) else {})
+    view.readable.difference_update(parameters_of(optimizer))
+    return result
+
+
+@contextmanager
+def _whole(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
+    view.prepare_for_step()
+    assert view.engine is not None
+    params = [param for param in parameters_of(optimizer) if param in view.params]
+    with view.gathered([], params, grads=True), ExitStack() as scope:
+        device = view.engine.state_device
+        for param in filter(view.engine.shards.__contains__, params):
+            if (param.dtype, param.device) != (torch.float32, device):
+                scope.enter_context(_as_master(view, param, device))
+        yield
+
+
+@contextmanager
+def _as_master(view: ShardView, param: Tensor, device: torch.device) -> Iterator[None]:
+    """The optimizer sees the parameter in fp32, on the device that has its state."""
+    weight, gradient = param.data, param.grad
+    param.grad = None
+    param.data = whole(view.master(param)).to(device, torch.float32, copy=True)
+    set_gradient(param, None if gradient is None else gradient.to(device, torch.float32))
+    try:
+        yield
+    finally:
+        stepped, edited, param.grad = param.data, param.grad, None
+        param.data = weight.copy_(stepped)
+        is_same = edited is None or gradient is None
+        set_gradient(param, edited if is_same else gradient.copy_(edited))  # type: ignore[union-attr,arg-type]
+        if (master := view.masters.get(param)) is not None:
+            view.assign(master if isinstance(master, ShardedTensor) else master.data, stepped)

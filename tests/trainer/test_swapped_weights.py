@@ -1,0 +1,164 @@
+"""Code that gives a parameter other data, or calls a module with other weights."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func
+
+import dszero
+from tests.support.pipelines import Chain, assert_trains_as_one_device, needs_a_device_a_rank, piped
+from tests.support.training import DDP, Net, assert_close, assert_trains_as, both_formats, fit, hooks
+from tests.trainer.test_unusual_steps import ALL_PARTITIONED
+
+pytestmark = [pytest.mark.ranks]
+LAYOUTS = {
+    "2": (2, None),
+    "3": (3, None),
+    "3, all partitioned": (3, ALL_PARTITIONED),
+    "3, offloaded": (3, {"offload": {"parameters": "cpu"}, **ALL_PARTITIONED}),
+}
+
+
+class Averaging(Chain):
+    """Validates with a moving average."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.shadow, self.backup, self.losses = way, {}, {}, []
+
+    def on_train_batch_end(self, *_):
+        for name, param in self.named_parameters():
+            self.shadow[name] = 0.7 * self.shadow.get(name, param.data) + 0.3 * param.data
+
+    def on_validation_start(self):
+        if self.way == "state dict":
+            self.backup = self.state_dict()
+        for name, param in self.named_parameters():
+            if self.way == "exchange":
+                self.shadow[name], param.data = param.data, self.shadow[name]
+            elif self.way == "through data":
+                self.shadow[name].data, param.data = param.data, self.shadow[name].data
+            else:
+                if self.way != "state dict":
+                    self.backup[name] = {"alias": param.data, "detach": param.detach(), "clone": param.data.clone()}[
+                        self.way
+                    ]
+                param.data = self.shadow[name]
+
+    def on_validation_end(self):
+        self.losses.append(self.trainer.callback_metrics["val_loss"])
+        if self.way in ("exchange", "through data"):
+            self.on_validation_start()
+        for name, param in self.named_parameters() if self.backup else ():
+            param.data = self.backup[name]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("way", ["alias", "detach", "clone", "exchange", "through data", "state dict"])
+def test_an_average_is_swapped_in_for_validation(layout, way):
+    stage, settings = LAYOUTS[layout]
+    flags = {"validate": True, "batches": 4, "accumulate_grad_batches": 2, "val_check_interval": 1}
+    actual, expected = assert_trains_as(DDP, stage, lambda: Averaging(way), settings, **flags)
+    assert_close(actual.losses, expected.losses)
+
+
+@needs_a_device_a_rank
+@pytest.mark.ranks(2)
+def test_an_average_is_swapped_in_for_a_pipeline():
+    assert_trains_as_one_device(piped(), lambda: Averaging("alias"), validate=True)
+
+
+def test_a_slice_cannot_become_the_data_of_a_whole_tensor():
+    model = fit(3, Averaging("alias"), ALL_PARTITIONED)
+    with pytest.raises(dszero.ShardError, match=r"`x.data = y` needs a whole y"):
+        model.hidden.weight.data = model.shadow["hidden.weight"]
+    assert_close(model, fit(DDP))
+
+    def descend(trainer, module, optimizer):
+        module.hidden.weight.data = module.hidden.weight.data - module.hidden.weight.grad
+
+    with pytest.raises(dszero.ShardError, match=r"`x.data = y` needs a whole y"):
+        fit(2, callbacks=[hooks(on_before_optimizer_step=descend)])
+
+
+@pytest.mark.parametrize("change", ["type", "shape"])
+def test_a_sharded_weight_keeps_its_shape_and_type(change):
+    def assign(trainer, module):
+        module.embed.weight.data = module.embed.weight.data.double() if change == "type" else torch.zeros(1)
+
+    with pytest.raises(dszero.ShardError, match="cannot change a sharded tensor"):
+        fit(3, callbacks=[hooks(on_train_start=assign)])
+
+
+@both_formats
+def test_a_checkpoints_tensor_can_become_a_weights_data(format, tmp_path):
+    trained = fit(2, None, {"checkpoint": {"format": format}})
+    trained.trainer.save_checkpoint(tmp_path / "a.ckpt")
+    model, state = Net(seed=1), dszero.read_checkpoint(tmp_path / "a.ckpt")["state_dict"]
+    for name, param in model.named_parameters():
+        param.data = state[name]
+    assert_close(model, trained)
+
+
+def jacobian(model, tokens, labels):
+    def features(embedded):
+        return model.back(model.norm(model.hidden(embedded))) * model.hidden.bias.sum()
+
+    return func.vmap(func.jacrev(features))(model.embed(tokens)).square().mean()
+
+
+def adapted(detach):
+    def penalty(model, tokens, labels):
+        def loss(weights):
+            return F.cross_entropy(func.functional_call(model, weights, tokens), labels)
+
+        weights = {name: param.detach() if detach else param for name, param in model.named_parameters()}
+        gradients = func.grad(loss)(weights)
+        return loss({name: param - 0.1 * gradients[name] for name, param in model.named_parameters()})
+
+    return penalty
+
+
+def per_sample(model, tokens, labels):
+    def loss(weight, token, label):
+        return F.cross_entropy(func.functional_call(model, {"hidden.weight": weight}, token[None]), label[None])
+
+    return func.vmap(func.grad(loss), (None, 0, 0))(model.hidden.weight, tokens, labels).square().mean()
+
+
+def of_the_weights_alone(model, tokens, labels):
+    gradients = func.grad(lambda weights: sum(each.pow(3).sum() for each in weights))(list(model.back.parameters()))
+    return sum(each.mean() for each in gradients)
+
+
+PENALTIES = {
+    "jacrev": jacobian,
+    "grad of detached weights": adapted(detach=True),
+    "grad of the weights": adapted(detach=False),
+    "vmap of grad": per_sample,
+    "no module": of_the_weights_alone,
+}
+
+
+class Transformed(Net):
+    def __init__(self, penalty):
+        super().__init__()
+        self.penalty = penalty
+
+    def loss(self, batch):
+        return super().loss(batch) + PENALTIES[self.penalty](self, *batch)
+
+
+@pytest.mark.parametrize("layout", ["2", "3", "3, all partitioned"])
+@pytest.mark.parametrize("penalty", PENALTIES)
+def test_torch_func_inside_a_step(layout, penalty):
+    stage, settings = LAYOUTS[layout]
+    assert_trains_as(DDP, stage, lambda: Transformed(penalty), settings, validate=True)
+
+
+def test_torch_func_on_sharded_weights_between_steps_is_refused():
+    def hook(trainer, module):
+        func.grad(lambda weight: weight.square().sum())(module.embed.weight)
+
+    with pytest.raises(dszero.ShardError, match=r"`torch.func` needs a whole tensor"):
+        fit(3, callbacks=[hooks(on_train_epoch_end=hook)])
