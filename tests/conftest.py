@@ -4,10 +4,10 @@ import itertools
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support.ranks import Ranks
-from tests.support.selection import covering
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -16,12 +16,16 @@ settings.load_profile("seeded")
 _pools = {}
 
 
-def _pool(count):
-    return _pools.setdefault(count, Ranks(count))
+def _pool(count, test):
+    simulates = bool(test.config.getoption("simulate_cuda") or test.get_closest_marker("simulated_cuda"))
+    if simulates and torch.cuda.device_count():
+        pytest.skip("This machine has a true GPU.")
+    return _pools.setdefault((count, simulates), Ranks(count, simulates_cuda=simulates))
 
 
 def pytest_addoption(parser):
     parser.addoption("--ranks", type=int, default=2, help="how many ranks run the tests that name no number")
+    parser.addoption("--simulate-cuda", action="store_true", help="hold CPU ranks to the rules of CUDA and NCCL")
     parser.addoption(
         "--cases",
         choices=("quick", "covering", "all"),
@@ -40,7 +44,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _chosen(cases, amount, name):
-    return cases
+    if amount == "all" or not hasattr(cases[0], "callspec"):
+        return cases
+    values = [tuple(map(repr, case.callspec.params.values())) for case in cases]
+    return [cases[index] for index in covering(values, {"quick": 0, "covering": 1}[amount], name)]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -50,7 +57,9 @@ def pytest_pyfunc_call(pyfuncitem):
     if marker is None:
         return None
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    _pool(marker.args[0] if marker.args else pyfuncitem.config.getoption("ranks")).run(pyfuncitem.obj, **arguments)
+    _pool(marker.args[0] if marker.args else pyfuncitem.config.getoption("ranks"), pyfuncitem).run(
+        pyfuncitem.obj, **arguments
+    )
     return True
 
 
@@ -60,6 +69,6 @@ def pytest_sessionfinish():
 
 
 @pytest.fixture
-def on_ranks():
+def on_ranks(request):
     """`on_ranks(3, function, ...)`, for a test that spans several numbers of ranks."""
-    return lambda count, function, *args, **kwargs: _pool(count).run(function, *args, **kwargs)
+    return lambda count, function, *args, **kwargs: _pool(count, request.node).run(function, *args, **kwargs)

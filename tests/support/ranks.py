@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from dszero.engine.runtime import import_deepspeed
+from tests.support import cuda
 
 SECONDS_A_CALL = 120
 _SECONDS_AFTER_A_FAILURE = 3
@@ -36,7 +37,8 @@ class RankFailure(Exception):
 
 
 class Ranks:
-    def __init__(self, count, seconds=SECONDS_A_CALL):
+    def __init__(self, count, seconds=SECONDS_A_CALL, simulates_cuda=False):
+        self._simulates_cuda = simulates_cuda
         self.count, self.seconds, self._processes, self._pipes = count, seconds, [], []
 
     def run(self, function, *args, **kwargs):
@@ -72,7 +74,8 @@ class Ranks:
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.count):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, self.count, self._folder.name, theirs), daemon=True)
+            arguments = rank, self.count, self._folder.name, theirs, self._simulates_cuda
+            process = _context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -87,7 +90,7 @@ class Ranks:
         self._processes, self._pipes = [], []
 
 
-def _serve(rank, count, folder, pipe):
+def _serve(rank, count, folder, pipe, simulates_cuda):
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.chdir(folder)
     torch.set_num_threads(1)
@@ -97,6 +100,8 @@ def _serve(rank, count, folder, pipe):
         torch.cuda.set_device(devices(count)[rank])
     backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=SECONDS_A_CALL), count, rank)
+    if simulates_cuda:
+        cuda.install(rank, count)
     import_deepspeed(devices(count)[rank])
     imported = 0
     while True:
@@ -109,6 +114,9 @@ def _serve(rank, count, folder, pipe):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", append=True)
                 result = getattr(importlib.import_module(module), name)(*args, **kwargs)
-            pipe.send((None, result, [(str(each.message), each.category, each.filename, each.lineno) for each in caught]))
+            cuda.require_no_faults()
+            pipe.send(
+                (None, result, [(str(each.message), each.category, each.filename, each.lineno) for each in caught])
+            )
         except BaseException:
             pipe.send((traceback.format_exc(), None, []))

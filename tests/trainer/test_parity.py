@@ -239,7 +239,7 @@ ENGINE_SETTINGS = [
     (1, {"zero_optimization": {"overlap_comm": True, "reduce_bucket_size": 1000}}),
     (1, {"zero_optimization": {"contiguous_gradients": False, "reduce_scatter": False}}),
     (2, {"zero_optimization": {"overlap_comm": True, "round_robin_gradients": True, "allgather_bucket_size": 1000}}),
-    (2, {"zero_optimization": {"contiguous_gradients": False, "parameter_alignment": True}}),
+    (2, {"zero_optimization": {"contiguous_gradients": False, "parameter_alignment": False}}),
     (2, {"zero_optimization": {"use_multi_rank_bucket_allreduce": False, "allgather_partitions": False}}),
     (2, {"wall_clock_breakdown": True, "steps_per_print": 1, "comms_logger": {"enabled": True}}),
     (3, {"zero_optimization": {"stage3_param_persistence_threshold": 0, "sub_group_size": 1000}}),

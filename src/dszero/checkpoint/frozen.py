@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dszero.engine import ranks
+from dszero.engine.checksum import checksum
 from dszero.engine.sharded_tensor import ShardedTensor, in_own_order
 from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, some
@@ -15,7 +16,6 @@ Fingerprint = tuple[str, int]
 """The type in which a weight was read, and a checksum of its bits."""
 
 _BLOCK = 2**20
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
 def fingerprints(view: ShardView, dtypes: Mapping[str, torch.dtype]) -> dict[str, Fingerprint]:
@@ -54,7 +54,5 @@ def _checksum(weight: Tensor, dtype: torch.dtype) -> int:
         values, offset = weight.reshape(-1)[: 0 if ranks.rank() else None], 0
     total = torch.zeros((), dtype=torch.int64, device=values.device)
     for start in range(0, values.numel(), _BLOCK):
-        block = values[start : start + _BLOCK].to(dtype).float()
-        position = torch.arange(offset + start + 1, offset + start + 1 + block.numel(), device=block.device) * _GOLDEN
-        total += (block.view(torch.int32) * (position ^ (position >> 29) | 1)).sum()
+        total += checksum(values[start : start + _BLOCK].to(dtype), offset + start)
     return int(total)

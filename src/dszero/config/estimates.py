@@ -214,7 +214,7 @@ def _buffers(profile: Profile, choice: Choice, state: StateBytes, machine: Machi
     bucket = bucket_size(profile.parameters + profile.elsewhere)
     elements = (bucket + max(bucket, profile.largest)) * bool(state.gradients)
     if choice.stage == 3:
-        copies = 1 if machine.is_host_the_device else 2  # On a device, weights are gathered flat and then copied.
+        copies = 1 if machine.is_host_the_device else 3  # A device gathers flat, copies, and prefetches the next.
         elements += profile.small + 2 * bucket + copies * profile.largest * (profile.largest > PERSISTENCE_THRESHOLD)
     return profile.buffers + elements * _element_size(profile)
 

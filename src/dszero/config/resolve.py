@@ -30,6 +30,8 @@ class Facts:
     dtype: str = "fp32"
     """The type of the weights that train: fp32, bf16 or fp16."""
     parameters: int = 0
+    largest: int = 0
+    """The most elements that stage 3 gathers for one module."""
     training: bool = True
     accumulation: int = 1
     clip_value: float = 0.0
@@ -96,8 +98,7 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
     stage = 0 if settings.is_pipelined and not facts.training else settings.stage
     config: dict[str, Any] = {"zero_optimization": _zero_defaults(stage, facts.parameters)}
     config["zero_optimization"].update(_device_defaults(stage, settings, facts))
-    if settings.compile.method != "none" and stage in (1, 2):
-        # Equal blocks share kernels, which count on each weight being aligned as the first block's is.
+    if stage in (1, 2):  # GEMMs are slow on unaligned weights, and compiled kernels count on the alignment.
         config["zero_optimization"]["parameter_alignment"] = True
     if settings.compile.method == "deepcompile" and facts.training:
         config["compile"] = {"deepcompile": True}
@@ -166,7 +167,8 @@ def _device_defaults(stage: int, settings: Settings, facts: Facts) -> dict[str, 
         return {}
     if facts.device == "cpu":  # There a copy costs as much as the transfer, and a further collective little.
         return {"stage3_allgather_sequential": True, "contiguous_gradients": False} if stage == 3 else {}
-    # Stage 3 overlaps by default, and stage 1 reduces only once in a window.
-    return (
-        {"overlap_comm": True} if stage == 2 and facts.ranks * facts.sequence > 1 and not settings.is_offloaded else {}
-    )
+    if stage == 3:  # It overlaps by default, and prefetches only while fewer elements than this are whole.
+        return {"stage3_max_live_parameters": facts.largest + 2 * bucket_size(facts.parameters)}
+    # Stage 1 reduces only once in a window.
+    overlaps = stage == 2 and facts.ranks * facts.sequence > 1 and not settings.is_offloaded
+    return {"overlap_comm": True} if overlaps else {}

@@ -113,6 +113,8 @@ def _partition_with_edits(param: Any, partition: Callable[..., None], *args: Any
     # A copy to the host at each release would double the traffic, so there only an edit that torch counts is kept.
     if not param.ds_is_offloaded or param._version != vars(param).get("ds_kept_version"):
         keep_edits(param)
+        if param.is_cuda:  # The next all-gather runs on another stream.
+            param.ds_kept = torch.cuda.current_stream().record_event()
     partition(*args, **kwargs)
 
 

@@ -27,7 +27,8 @@ def building_sharded(
     """`settle` gives the settings, which may depend on the model that has been built."""
     construction = Construction()
     with construction.running(module):
-        yield
+        with device:  # As under DDP, whose random numbers and plain tensors are the device's.
+            yield
         with construction.paused():
             settings = settle()
         plan = Plan.of(module, settings.pipeline, mesh) if settings.is_pipelined and construction.has_dealt else None

@@ -1,11 +1,13 @@
 """Reads the facts of a run off the Trainer, its loader and its model."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
 
 from dszero.config.resolve import Facts
 from dszero.engine.mesh import Mesh
@@ -15,7 +17,8 @@ DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp
 HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 
-def read_facts(trainer: Trainer, batch_size: int | None, mesh: Mesh) -> Facts:
+def read_facts(trainer: Trainer, batch_size: int | None, mesh: Mesh, leaves: Collection[nn.Module] = ()) -> Facts:
+    """`leaves` are the modules that stage 3 gathers as one."""
     params = list(trainer.lightning_module.parameters())
     leading = next((param for param in params if param.requires_grad), params[0] if params else None)
     return Facts(
@@ -25,6 +28,10 @@ def read_facts(trainer: Trainer, batch_size: int | None, mesh: Mesh) -> Facts:
         precision=trainer.precision,
         dtype="fp32" if leading is None else DTYPE_NAMES.get(leading.dtype, "fp32"),
         parameters=sum(shape_of(param).numel() for param in params),
+        largest=max(
+            sum(shape_of(param).numel() for param in each.parameters(recurse=each in leaves))
+            for each in trainer.lightning_module.modules()
+        ),
         training=trainer.state.fn == TrainerFn.FITTING,
         accumulation=trainer.accumulate_grad_batches,
         clip_value=trainer.gradient_clip_val or 0.0,

@@ -51,7 +51,7 @@ class LaunchedStrategy(ReplicaStrategy):
 
     def supervise(self, trainer: Trainer, call: Callable[[], Any]) -> Any:
         """The launcher runs each call of the Trainer through this, on each rank."""
-        self._supervision = supervision = Supervision(news_of_children)
+        self._supervision = supervision = Supervision(self.root_device, news_of_children)
         self._names_at_launch = self._parameter_names()
         with flagging_signals(trainer, supervision.watch), bound_workers():
             return supervision.run(call)

@@ -122,7 +122,7 @@ class Run:
         return compiled_by_user(self.module)
 
     def _facts(self) -> Facts:
-        return read_facts(self.trainer, self._batch_size, self.mesh)
+        return read_facts(self.trainer, self._batch_size, self.mesh, set(self._leaves()))
 
     def _footprint(self) -> Footprint:
         return Footprint.of(self.trainer, self.settings, self.mesh, self.view, self._parameters_here())

@@ -172,14 +172,15 @@ class DSZeroStrategy(LaunchedStrategy):
     @contextmanager
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        on_host = self.settings.shards_weights  # The whole model may not fit on the device.
+        # For `Trainer.init_module`, whose model may not fit on the device. `configure_model` builds there in slices.
+        on_host = self.settings.shards_weights
         with super().tensor_init_context(empty_init), torch.device("cpu") if on_host else self.root_device:
             yield
 
     @override
     def model_sharded_context(self) -> AbstractContextManager[None]:  # type: ignore[override]
         assert self.lightning_module is not None
-        if not self.settings.shards_weights or self.world_size == 1:
+        if not self.settings.shards_weights or (self.world_size == 1 and self.root_device.type == "cpu"):
             return nullcontext()
         return building_sharded(self.lightning_module, self._settle, self._mesh, self.root_device)
 

@@ -88,13 +88,20 @@ class Layout(ABC):
 
     def follow_edits(self) -> None:
         """Bring the user's edits of the weights into the masters."""
-        for master, weight in self.copies:
-            is_flat = master.ndim == 1  # In parts, since the comparison takes as much memory again.
-            parts = zip(master.split(_PART), weight.split(_PART), strict=True) if is_flat else [(master, weight)]
-            for own, edited in parts:
-                # On a device, asking would wait for it. On the host it takes a fraction of the time of a merge.
-                if not (own.is_cpu and edited.is_cpu and _has_same_bits(own.to(edited.dtype), edited)):
-                    merge_edits(own, edited.to(own.device), out=own)
+        for own, edited in self._parts_that_may_be_edited():
+            # On a device, asking would wait for it. On the host it takes a fraction of the time of a merge.
+            if not (own.is_cpu and edited.is_cpu and _has_same_bits(own.to(edited.dtype), edited)):
+                merge_edits(own, edited.to(own.device), out=own)
+
+    def _parts_that_may_be_edited(self) -> list[tuple[Tensor, Tensor]]:
+        """Of `copies`. In parts, since the comparison takes as much memory again."""
+        return [
+            pair
+            for master, weight in self.copies
+            for pair in (
+                zip(master.split(_PART), weight.split(_PART), strict=True) if master.ndim == 1 else [(master, weight)]
+            )
+        ]
 
     def step(self) -> None:
         self.engine.step()

@@ -28,6 +28,7 @@ class Gathering:
         self._turns: Turns | None = None
         self._mend_forward()
         self._mend_repeated_backward()
+        self._order_gathers_after_releases()
         for module in root.modules():
             _skip_backward_hooks_if_functional(module)
         self._handles = [handle for module in root.modules() for handle in self._mend_outputs(module)]
@@ -135,6 +136,23 @@ class Gathering:
         """The engine gathers on a stream of its own, which would not wait for an edit of the slices."""
         if (stream := self._gatherer._DeepSpeedZeRoOffload__allgather_stream) is not None:
             stream.wait_stream(torch.cuda.current_stream())
+
+    def _order_gathers_after_releases(self) -> None:
+        """A release writes the shard. Waiting for that write alone lets prefetches overlap with the computation."""
+        stream, coordinator = (
+            self._gatherer._DeepSpeedZeRoOffload__allgather_stream,
+            self._gatherer.get_param_coordinator(),
+        )
+        if stream is None:
+            return
+        gather = coordinator._PartitionedParameterCoordinator__all_gather_params
+
+        def gather_after_writes(params: Any, forward: bool) -> None:
+            for event in filter(None, (vars(param).pop("ds_kept", None) for param in params)):
+                stream.wait_event(event)
+            gather(params, forward)
+
+        coordinator._PartitionedParameterCoordinator__all_gather_params = gather_after_writes
 
     def before_backward(self) -> None:
         self.graph_is_kept = False

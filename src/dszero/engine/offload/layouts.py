@@ -1,5 +1,6 @@
 """The flat and the partitioned layout, where the engine keeps parts of them on the host."""
 
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.engine import ranks
+from dszero.engine.checksum import checksum
 from dszero.engine.layouts import Flat, Partitioned
 from dszero.engine.layouts.base import merge_edits
 from dszero.engine.offload.swap import SMALLEST_BYTES, Loan, Swap
@@ -17,6 +19,8 @@ class OffloadedFlat(Flat):
     """The engine copies each reduced gradient to an fp32 buffer on the host, and overwrites it in each backward."""
 
     reuses_gradient_memory = True
+    _after_step: Tensor | None = None
+    """The checksum of each part of the weights on a device."""
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
@@ -43,6 +47,23 @@ class OffloadedFlat(Flat):
         self.zero._wait_for_offload_copies()
         self.zero._coalesce_grad_reduction = True
         return {param: self._gradients[param] for param in params}
+
+    @override
+    def step(self) -> None:
+        super().step()
+        if self.engine.device.type != "cpu":
+            self._after_step = self._checksums()
+
+    def _checksums(self) -> Tensor:
+        return torch.stack([checksum(weight) for _, weight in super()._parts_that_may_be_edited()])
+
+    @override
+    def _parts_that_may_be_edited(self) -> list[tuple[Tensor, Tensor]]:
+        """So that only those go to the host."""
+        parts = super()._parts_that_may_be_edited()
+        if self._after_step is None:
+            return parts
+        return list(itertools.compress(parts, (self._checksums() != self._after_step).tolist()))
 
 
 class OffloadedPartitioned(Partitioned):

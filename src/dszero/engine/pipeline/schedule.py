@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe import p2p, schedule
 from deepspeed.runtime.pipe.engine import PipelineEngine
@@ -19,7 +20,8 @@ from dszero.engine.pipeline.stage import Crossing, Stage
 
 class StepPipelineEngine(PipelineEngine):
     """Upstream's instructions send a gradient for every floating-point tensor, fail where there is none, and reuse a
-    buffer across types. These send a description first, whenever it has changed."""
+    buffer across types. These send a description first, whenever it has changed. It goes from host to host, so
+    that reading it waits for no device."""
 
     # Lightning tells where a window ends, and when to step.
     is_gradient_accumulation_boundary = DeepSpeedEngine.is_gradient_accumulation_boundary
@@ -29,6 +31,7 @@ class StepPipelineEngine(PipelineEngine):
         """Returns the seconds spent in forward and backward passes."""
         self.enable_backward_allreduce = self.is_data_parallel or self.zero_optimization()
         self._stage, self._spans = stage, list[tuple[Any, Any]]()
+        self._hosts = stage.plan.mesh.across_stages(on_host=True)
         self._sent: bytes | None = None
         self._received: Any = None
         self._inputs: dict[int, Crossing] = {}
@@ -69,16 +72,16 @@ class StepPipelineEngine(PipelineEngine):
         forms = [(tuple(each.shape), each.dtype, each.requires_grad, each.is_cpu) for each in crossing.tensors]
         header = pickle.dumps((crossing.notes, forms))
         is_new, self._sent = header != self._sent, header
-        self._send_numbers([len(header) * is_new], self.next_stage)
+        self._tell([len(header) * is_new], self.next_stage)
         if is_new:
-            self._send(torch.frombuffer(bytearray(header), dtype=torch.uint8), self.next_stage)
+            self._tell(header, self.next_stage, torch.uint8)
         for tensor in crossing.tensors:
             self._send(tensor, self.next_stage)
 
     def _receive_activations(self, buffer_id: int) -> None:
-        (length,) = self._receive_numbers(1, self.prev_stage)
+        (length,) = self._hear(1, self.prev_stage)
         if length:
-            self._received = pickle.loads(self._receive([length], torch.uint8, self.prev_stage).cpu().numpy().tobytes())
+            self._received = pickle.loads(bytes(self._hear(length, self.prev_stage, torch.uint8)))
         notes, forms = self._received
         tensors = [
             self._receive(shape, dtype, self.prev_stage).to("cpu" if is_cpu else self.device).requires_grad_(trains)
@@ -88,7 +91,7 @@ class StepPipelineEngine(PipelineEngine):
 
     def _send_gradients(self, buffer_id: int) -> None:
         gradients = [tensor.grad for tensor in self._inputs.pop(buffer_id).tensors]
-        self._send_numbers([gradient is not None for gradient in gradients], self.prev_stage)
+        self._tell([gradient is not None for gradient in gradients], self.prev_stage)
         for gradient in gradients:
             if gradient is not None:
                 self._send(gradient, self.prev_stage)
@@ -97,7 +100,7 @@ class StepPipelineEngine(PipelineEngine):
         tensors = self._outputs[buffer_id].tensors
         self._gradients = [
             self._receive(tensor.shape, tensor.dtype, self.next_stage).to(tensor.device) if exists else None
-            for tensor, exists in zip(tensors, self._receive_numbers(len(tensors), self.next_stage), strict=True)
+            for tensor, exists in zip(tensors, self._hear(len(tensors), self.next_stage), strict=True)
         ]
 
     def _send(self, tensor: Tensor, stage: int) -> None:
@@ -110,11 +113,15 @@ class StepPipelineEngine(PipelineEngine):
             p2p.recv(tensor, stage)
         return tensor
 
-    def _send_numbers(self, numbers: Sequence[int], stage: int) -> None:
-        self._send(torch.tensor(numbers, dtype=torch.int64), stage)
+    def _tell(self, numbers: Sequence[int], stage: int, dtype: torch.dtype = torch.int64) -> None:
+        if numbers:
+            dist.send(torch.tensor(list(numbers), dtype=dtype, device="cpu"), group=self._hosts, group_dst=stage)
 
-    def _receive_numbers(self, count: int, stage: int) -> list[int]:
-        return self._receive([count], torch.int64, stage).tolist()
+    def _hear(self, count: int, stage: int, dtype: torch.dtype = torch.int64) -> list[int]:
+        numbers = torch.empty(count, dtype=dtype, device="cpu")
+        if count:
+            dist.recv(numbers, group=self._hosts, group_src=stage)
+        return numbers.tolist()
 
     def _nothing(self, **_: Any) -> None:
         pass

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+import torch
 import torch.distributed as dist
 
 import dszero.errors
@@ -49,7 +50,8 @@ class _Report:
 class Supervision:
     """Of one call. The strategy starts `watch` once the ranks have met."""
 
-    def __init__(self, news_of_children: Callable[[], str | None] = lambda: None) -> None:
+    def __init__(self, device: torch.device, news_of_children: Callable[[], str | None] = lambda: None) -> None:
+        self._device = device
         self.watch = Watch(self._report, self._end_unless_noticed)
         self._news_of_children = news_of_children
         self._error: BaseException | None = None
@@ -69,6 +71,7 @@ class Supervision:
             self._error, self._failed_at = error, time.time()
             if not self.watch.leave(failed=True, seconds=SECONDS_TO_NOTICE):
                 end_process(f"{traceback.format_exc()}Some other rank does not answer.")
+            self._end_if_stuck(self._explanation if _is_lost_contact(error) else traceback.format_exc)
             if _is_lost_contact(error):
                 raise self._trouble() from error
             raise
@@ -76,8 +79,21 @@ class Supervision:
             self._error = None  # Its traceback holds the model.
         self.watch.leave(failed=False, seconds=None)
         if self.watch.reports or self.watch.loss_of_contact or self.watch.signal:
+            self._end_if_stuck(self._explanation)
             raise self._trouble()
         return result
+
+    def _end_if_stuck(self, cause: Callable[[], str]) -> None:
+        """The teardown would copy the model to the host, and so wait behind a collective that no rank will join."""
+        if self._device.type == "cuda" and ranks.world_size() > 1:
+            waiter = threading.Thread(target=torch.cuda.synchronize, args=(self._device,), daemon=True)
+            waiter.start()
+            waiter.join(SECONDS_TO_NOTICE)
+            if waiter.is_alive():
+                end_process(f"{cause().rstrip()}\nIts GPU still waits for another rank.", self._status())
+
+    def _status(self) -> int:
+        return STATUS if isinstance(self._trouble(), Terminated) else 1
 
     def _trouble(self) -> BaseException:
         return Terminated() if self.watch.signal and not self.watch.loss_of_contact else RankError(self._explanation())
@@ -119,7 +135,7 @@ class Supervision:
     def _end_unless_noticed(self) -> None:
         """No collective of NCCL's fails for a lost rank, and the user's own code may wait for anything."""
         if not self.watch.has_left.wait(SECONDS_TO_NOTICE):
-            end_process(self._explanation(), STATUS if isinstance(self._trouble(), Terminated) else 1)
+            end_process(self._explanation(), self._status())
 
 
 def end_process(reason: str | None, status: int = 1) -> NoReturn:
