@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from tests.support.ranks import Ranks
+from tests.support.selection import covering
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)

@@ -3,8 +3,9 @@
 import re
 
 import pytest
+import torch
 
-from dszero.cli import doctor
+from dszero.cli import doctor, doctor_ranks, doctor_training
 from tests.support.commands import python
 from tests.support.processes import ROOT
 
@@ -38,3 +39,47 @@ def test_each_failure_comes_with_its_fix(tmp_path):
     assert re.search(r"^warn +compiler .*absent-c\+\+.*\n +Fix: install g\+\+", output, re.MULTILINE)
     assert re.search(r"^FAIL +collective .*absent0.*\n +Fix: set GLOO_SOCKET_IFNAME", output, re.MULTILINE)
     assert len(re.findall(r"^(warn|FAIL)", output, re.MULTILINE)) == output.count("Fix:")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+def test_each_feature_trains_as_ddp_does(tmp_path):
+    output = python("-m", "dszero", "doctor", "--train", cwd=tmp_path, seconds=300)
+    results = dict(re.findall(r"^\| (.+?) +\| (ok|skip|FAIL) ", output, re.MULTILINE))
+    assert results.keys() == doctor_ranks.features(False, "").keys()
+    assert {results[name] for name in ("stage 3", "sharded checkpoint", "parameter offload", "torch.compile")} == {"ok"}
+
+
+PLANTED = """
+import os, time
+from dszero.cli import doctor_ranks
+
+def compare(feature, *_):
+    stage = feature.settings["stage"]
+    if stage == 1 and os.environ["LOCAL_RANK"] == "1":
+        {fault}
+    doctor_ranks.dist.barrier()
+    return stage != 3, "compared"
+
+doctor_ranks._compare = compare
+doctor_ranks.main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "detail"),
+    [
+        ("raise ValueError('the planted\\nfault')", "ValueError: the planted fault"),
+        ("os.kill(os.getpid(), 9)", "rank 1 was killed by signal 9"),
+        ("time.sleep(600)", "no result in 45 s"),
+    ],
+    ids=["raises", "dies", "hangs"],
+)
+def test_a_feature_that_fails_gets_its_row_and_the_rest_go_on(fault, detail, monkeypatch):
+    stages = dict(list(doctor_ranks.features(False, "").items())[:4])
+    monkeypatch.setattr(doctor_training, "features", lambda *_: stages)
+    monkeypatch.setattr(doctor_training, "_RANK", PLANTED.format(fault=fault))
+    monkeypatch.setattr(doctor_training, "_SECONDS_A_FEATURE", 45)
+    rows = list(doctor_training.rows(torch.device("cpu"), 2))
+    assert [row.result for row in rows] == ["ok", "FAIL", "ok", "FAIL"] and rows[1].detail == detail

@@ -11,6 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 import dszero
+from dszero.cli import doctor_ranks
 from dszero.trainer.launch import failures
 from tests.support import cuda
 from tests.support.pipelines import Chain, Stack, assert_trains_as_one_device, fit_as, piped
@@ -201,3 +202,18 @@ def test_a_rank_whose_gpu_is_stuck_ends_instead_of_hanging_in_teardown():
         mock.patch("tests.support.ranks._SECONDS_AFTER_A_FAILURE", 15),
     ):
         Ranks(2, simulates_cuda=True).run(fail_beside_a_stuck_kernel)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, each in doctor_ranks.features(True, "").items()
+        if "compile" not in each.settings and not any("Builder" in need for need in each.needs)
+    ],
+)
+def test_the_doctors_features_agree_with_ddp(name, tmp_path):
+    feature, flags = doctor_ranks.features(True, tmp_path)[name], {"accelerator": "cuda", "devices": 2}
+    agrees, detail = doctor_ranks._compare(feature, flags, tmp_path / "a.ckpt")
+    assert agrees, detail

@@ -421,3 +421,25 @@ def test_each_stages_time_and_memory_are_logged():
     assert min(*first, *second) > 0
     assert sum(first) == pytest.approx(sum(second))
     assert metrics["memory/weights"] == sum(p.nbytes for name, p in Stack().named_parameters() if "embed" not in name)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("positions", [3, 6, 7])
+def test_a_layers_result_without_rows_may_have_any_length(positions):
+    class Positioned(Stack):
+        def __init__(self):
+            super().__init__()
+            self.positions = nn.Embedding(positions, WORDS)
+
+        def pipeline_layers(self):
+            return [self.embed, *self.blocks, [self.positions, self.head]]
+
+        def loss(self, batch):
+            features = self.embed(batch[0])
+            for block in self.blocks:
+                features = block(features)
+            table = self.positions(torch.arange(positions, device=self.device))
+            self.log("table", table.sum())
+            return (self.head(features)[:, None] + table).square().mean()
+
+    assert_trains_as_one_device(piped(micro_batches=4), Positioned, max_epochs=1)

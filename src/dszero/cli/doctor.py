@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from packaging.requirements import Requirement
 
+from dszero.cli import doctor_training
 from dszero.config.memory import format_bytes
 from dszero.engine import native
 
@@ -41,6 +42,7 @@ class Finding(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--build", action="store_true", help="build the native ops now, which takes minutes")
+    parser.add_argument("--train", action="store_true", help="train a tiny model with each feature, against DDP")
     parser.set_defaults(run=main)
 
 
@@ -52,6 +54,8 @@ def main(arguments: argparse.Namespace) -> None:
             if fix:
                 print(f"{'':<18}Fix: {fix}")
             has_failed |= is_fatal
+    if arguments.train and not has_failed:
+        has_failed = not doctor_training.print_table()
     sys.exit(int(has_failed))
 
 
@@ -114,7 +118,7 @@ def _native_ops(build: bool) -> Iterator[Finding]:
             state = "built" if native.is_built(builder, device) else "not built yet; `dszero doctor --build` does that"
             yield Finding("native op", f"{name}: {state}")
         except native.BuildError as error:
-            yield Finding("native op", f"{name}: {error}", "mend that, then run `dszero doctor --build`", build)
+            yield Finding("native op", f"{name}: {error}", "fix that, then run `dszero doctor --build`", build)
         except Exception as error:  # DeepSpeed's import raises errors of many kinds.
             fix = f"pip install --force-reinstall --no-deps deepspeed=={TESTED['deepspeed']}"
             yield Finding("deepspeed", f"does not import: {type(error).__name__}: {error}", fix, is_fatal=True)

@@ -121,8 +121,8 @@ class Run:
         """The modules that ZeRO-3 is to gather as one."""
         return compiled_by_user(self.module)
 
-    def _facts(self) -> Facts:
-        return read_facts(self.trainer, self._batch_size, self.mesh, set(self._leaves()))
+    def _facts(self, leaves: Iterable[nn.Module] = ()) -> Facts:
+        return read_facts(self.trainer, self._batch_size, self.mesh, set(leaves))
 
     def _footprint(self) -> Footprint:
         return Footprint.of(self.trainer, self.settings, self.mesh, self.view, self._parameters_here())
@@ -178,7 +178,7 @@ class Run:
             if outgrown:  # The user may have added a layer.
                 view.send_local_writes()
                 replicas.broadcast_weights(self.module)
-            facts = self._facts()
+            facts = self._facts(self._leaves())
             if self.training or facts.parameters or self.settings.is_pipelined:
                 self.config = config = resolve(self.settings, facts)
                 fp32_gradients = self.settings.deepspeed.get("data_types.grad_accum_dtype") == "fp32"

@@ -73,6 +73,8 @@ class LayerResult:
     """With a `Record` in the place of each tensor."""
     is_traced: bool
     """Whether the layer reduces the batch itself, so that the whole batch's pass must go through it."""
+    given: list[Any] | None
+    """The `outline` of its arguments."""
 
 
 class Naming(TorchFunctionMode, ABC):
@@ -133,6 +135,14 @@ def numbers_in(leaves: Iterable[Any]) -> tuple[Any, ...]:
 def operands(name: str, leaves: list[Any]) -> list[Tensor]:
     """`x.to(y)` takes only a type and a device from `y`."""
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)][: 1 if name in ("to", "type_as") else None]
+
+
+def outline(arguments: Any) -> list[Any] | None:
+    """Shapes and plain values. None if there is any other object, which may have rows."""
+    leaves = tree_leaves(arguments)
+    if all(isinstance(leaf, (Tensor, *PLAIN)) and not getattr(leaf, "is_nested", False) for leaf in leaves):
+        return [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return None
 
 
 def results_of(name: str, args: Any, result: Any) -> list[Any]:
@@ -239,7 +249,7 @@ class Trace(Naming):
                 }
                 given = {id(leaf): place for place, leaf in enumerate(tree_leaves(arguments))}
                 leaves = [self._as_root(leaf, hash((call, place)), given) for place, leaf in enumerate(leaves)]
-            self.layers[call] = LayerResult(structure, [] if is_traced else leaves, is_traced)
+            self.layers[call] = LayerResult(structure, [] if is_traced else leaves, is_traced, outline(arguments))
         return result
 
     def _as_root(self, leaf: Any, name: int, arguments: dict[int, int]) -> Any:

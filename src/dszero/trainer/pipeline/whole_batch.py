@@ -23,6 +23,7 @@ from dszero.trainer.pipeline.tracing import (
     Trace,
     numbers_in,
     operands,
+    outline,
     results_of,
 )
 
@@ -183,7 +184,9 @@ class WholeBatch(Naming):
             result = run()
         else:
             with self.paused():
-                given = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+                tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
+                has_rows = not first.given or first.given != outline(arguments)  # Not so an embedding of positions.
+                given = tensors if has_rows else None
                 leaves = [
                     self._layer_result(hash((call, place)), name, having, given) if isinstance(leaf, Record) else leaf
                     for place, leaf in enumerate(first.leaves)
@@ -196,14 +199,14 @@ class WholeBatch(Naming):
         self._scope = call, "after"
         return result
 
-    def _layer_result(self, name: int, layer: str, having: list[Trace], given: list[Tensor]) -> Tensor:
+    def _layer_result(self, name: int, layer: str, having: list[Trace], given: list[Tensor] | None) -> Tensor:
         having = [trace for trace in having if name in trace.records]
         records, is_complete = [trace.records[name] for trace in having], len(having) == len(self._traces)
         if is_complete and all(record.partial for record in records):
             result = self._scalar(name, records)
         else:
             shape = list(records[0].shape)
-            if (dimension := self._dimension_of_rows(records, having, given)) is not None:
+            if given is not None and (dimension := self._dimension_of_rows(records, having, given)) is not None:
                 total = sum(record.shape[dimension] for record in records)
                 shape[dimension] = total * self._rows // sum(trace.rows for trace in having)
             result = self._joined(records, shape, f"the result of {layer}, which is too large to keep")
