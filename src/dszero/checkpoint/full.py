@@ -33,7 +33,8 @@ class AtomicCheckpointIO(CheckpointIO):
     def save_checkpoint(self, checkpoint: Checkpoint, path: PathLike, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise CheckpointError("storage_options are for a CheckpointIO plugin of your own. Add one, or remove them.")
-        with storage.writing(Location.of(path)) as stream, serialization.patch("save.compute_crc32", True):
+        with_checksums = serialization.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
+        with storage.writing(Location.of(path)) as stream, with_checksums:
             torch.save(checkpoint, stream)
 
     @override

@@ -189,7 +189,7 @@ def _read_bytes(folder: Location, metadata: Metadata, span: Any, out: Tensor) ->
         raise damaged(name, "it is cut short")
     if metadata.planner_data:
         _require_checksum(folder, metadata, span, data)
-    elif in_archive not in (None, zlib.crc32(data)):
+    elif in_archive not in (None, zlib.crc32(data.data)):
         raise damaged(name, "a tensor's checksum does not match")
 
 

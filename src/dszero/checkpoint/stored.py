@@ -61,7 +61,7 @@ class StoredTensor(WithoutStorage):
     def before_becoming_data(self) -> None:
         value = self._kept()
         with torch._C._DisableTorchDispatch():
-            self.set_(value)  # type: ignore[arg-type,call-overload]
+            self.set_(value)  # type: ignore[call-overload]
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

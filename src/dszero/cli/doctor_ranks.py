@@ -25,6 +25,9 @@ _WORDS, _TOKENS, _STEPS = 256, 16, 3
 CAUSE = "dszero doctor: "
 """Starts the line with a rank's error."""
 _TOLERANCE = 1e-5
+_QUIET: dict[str, Any] = dict.fromkeys(
+    ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+)
 _SMALL_LOSS_SCALE = {"fp16": {"initial_scale_power": 6}}
 
 
@@ -125,8 +128,7 @@ def _compare(feature: Feature, flags: dict[str, Any], path: Path) -> tuple[bool,
 def _error_after_resuming(feature: Feature, flags: dict[str, Any], path: Path) -> float:
     def fit(strategy: Any, epochs: int, start: Path | None = None) -> Trainer:
         seed_everything(0, verbose=False)
-        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-        trainer = Trainer(strategy=strategy, max_epochs=epochs, limit_train_batches=2, **quiet, **flags)
+        trainer = Trainer(strategy=strategy, max_epochs=epochs, limit_train_batches=2, **_QUIET, **flags)
         trainer.fit(feature.model(), _loader(), ckpt_path=start)
         return trainer
 

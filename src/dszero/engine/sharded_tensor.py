@@ -80,7 +80,7 @@ class ShardedTensor(WithoutStorage):
         if len(aliases).bit_count() == 1:  # Seldom enough to cost a constant for each.
             aliases[:] = [reference for reference in aliases if reference() is not None]
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

@@ -56,7 +56,7 @@ def merge(parts: Sequence[Any], weights: Sequence[float], reduction: str = "mean
         return first
     extremes = (torch.maximum, torch.minimum) if isinstance(first, Tensor) else (max, min)
     if fold := dict(zip(("sum", "max", "min"), (operator.add, *extremes), strict=True)).get(reduction):
-        return functools.reduce(fold, parts)  # type: ignore[arg-type]
+        return functools.reduce(fold, parts)
     shares = [part * (weight / sum(weights)) for part, weight in zip(parts, weights, strict=True) if weight]
     return sum(shares) if shares else first
 

@@ -71,7 +71,7 @@ class MicroSteps:
         share = None if self._scale is None else self._share_of(_loss_in(output))
         for trace in self._traces[-1:]:
             trace.terms.clear()
-        return None if share is None else share * self._scale
+        return None if share is None or self._scale is None else share * self._scale
 
     def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_last: bool) -> Any:
         logs = self._passes[-1]

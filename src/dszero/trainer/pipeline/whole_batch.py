@@ -137,7 +137,7 @@ class WholeBatch(Naming):
             value = _concatenated(records, shape)
         elif first.dtype.is_floating_point:  # It has no rows.
             shares = zip(records, self._traces, strict=True)
-            value = sum(record.value * (trace.rows / self._rows) for record, trace in shares)  # type: ignore[operator,assignment]
+            value = sum(record.value * (trace.rows / self._rows) for record, trace in shares)  # type: ignore[operator,assignment,misc]
         else:
             value = first.value  # type: ignore[assignment]
         if first.trains and torch.is_grad_enabled():
