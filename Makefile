@@ -3,17 +3,33 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
-.PHONY: run test test-slow lint bench
+# Without bytecode, each process of a test would compile its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+# Beside DeepSpeed's built ops. Inductor's default lies in /tmp.
+export TORCHINDUCTOR_CACHE_DIR ?= $(HOME)/.cache/torchinductor
+
+.PHONY: run test test-more test-slow test-cuda test-all lint bench gpu-kit
 
 run: $(READY)
 	$(BIN)/dszero train $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
+	$(PYTEST) --cases=quick $(ARGS)
+
+test-more: $(READY)
+	$(PYTEST) --cases=more $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
+
+test-cuda: $(READY)
+	$(PYTEST) --simulate-cuda --cases=quick -m 'ranks and not compiles' $(ARGS)
+
+test-all: $(READY)
+	$(PYTEST) $(ARGS)
+	$(MAKE) test-cuda
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -23,6 +39,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+gpu-kit: $(READY)
+	$(BIN)/python -m tests.kit $(ARGS)
 
 # torch goes first, because DeepSpeed's build looks for it.
 $(READY): pyproject.toml constraints.txt

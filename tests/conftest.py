@@ -8,7 +8,7 @@ import torch
 from hypothesis import settings
 
 from tests.support.ranks import Ranks
-from tests.support.selection import covering
+from tests.support.selection import chosen
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -29,26 +29,19 @@ def pytest_addoption(parser):
     parser.addoption("--simulate-cuda", action="store_true", help="hold CPU ranks to the rules of CUDA and NCCL")
     parser.addoption(
         "--cases",
-        choices=("quick", "covering", "all"),
+        choices=("quick", "more", "all"),
         default="all",
-        help="of each test on ranks or in subprocesses: one case, a covering set, or all",
+        help="quick: one case of each test on ranks; more: what a covering set adds to those; all: the whole matrix",
     )
 
 
 def pytest_collection_modifyitems(config, items):
     kept = []
     for name, cases in itertools.groupby(items, lambda item: item.nodeid.partition("[")[0]):
-        kept += _chosen(list(cases), config.getoption("cases"), name)
+        kept += chosen(list(cases), config.getoption("cases"), name)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
     gc.freeze()
-
-
-def _chosen(cases, amount, name):
-    if amount == "all" or not hasattr(cases[0], "callspec"):
-        return cases
-    values = [tuple(map(repr, case.callspec.params.values())) for case in cases]
-    return [cases[index] for index in covering(values, {"quick": 0, "covering": 1}[amount], name)]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -81,6 +81,7 @@ def test_links_lead_to_files_and_headings():
 @pytest.mark.skipif(torch.cuda.device_count() in (1, 2, 3), reason="The examples ask for up to 4 devices.")
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("code", examples("python"), ids=lambda code: code[:30].partition("\n")[0])
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default `max_length`")
 def test_a_python_example_runs(code, tmp_path):
     if dist.get_rank() == 0:
         Path("ds_config.json").write_text(CONFIG)

@@ -16,7 +16,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 def sources(tmp_path_factory):
     """From a copy, so that no leftover of an earlier build gets in."""
     repository = tmp_path_factory.mktemp("repository")
-    shutil.copytree(ROOT / "src", repository / "src", ignore=shutil.ignore_patterns("*.egg-info", "__pycache__"))
+    for name in ("src", "configs"):
+        leftovers = shutil.ignore_patterns("*.egg-info", "__pycache__")
+        shutil.copytree(ROOT / name, repository / name, symlinks=True, ignore=leftovers)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, repository)
     for command in ("init -q", "add .", "-c user.name=test -c user.email=test@localhost commit -qm test"):

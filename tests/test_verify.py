@@ -95,6 +95,7 @@ FAULTS = {
 @pytest.mark.ranks
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("quantity", FAULTS)
+@pytest.mark.filterwarnings("ignore:ReduceLROnPlateau conditioned on metric")
 def test_it_sees_tiny_steps_buffers_and_frozen_weights(quantity, precision):
     result = verify(Slow, callbacks=[under_dszero(FAULTS[quantity])], precision=precision, limit_train_batches=2)
     assert result.first_difference.quantity == quantity

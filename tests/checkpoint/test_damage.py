@@ -1,7 +1,10 @@
 """A damaged checkpoint is named, and none of it is loaded."""
 
+import io
 import random
 import shutil
+import zipfile
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -9,7 +12,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
 
 import dszero
 from dszero.checkpoint import sharded_reader, tree
@@ -142,3 +145,42 @@ def test_the_command_verifies_tensors_too(tmp_path, capsys):
 def test_the_shares_of_a_check_cover_each_item_once(sizes, among):
     shares = [Share(place, among).of(dict(enumerate(sizes))) for place in range(among)]
     assert [item for share in shares for item in share] == list(range(len(sizes)))
+
+
+class Zipping(CheckpointIO):
+    """Writes an archive with a folder in it, as `shutil.make_archive` does."""
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        torch.save(checkpoint, buffer := io.BytesIO())
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.writestr("parts/", "")
+            archive.writestr("parts/all.pt", buffer.getvalue())
+
+    def load_checkpoint(self, path, map_location=None, weights_only=None):
+        with zipfile.ZipFile(path) as archive:
+            return torch.load(io.BytesIO(archive.read("parts/all.pt")), map_location="cpu")
+
+    def remove_checkpoint(self, path):
+        Path(path).unlink()
+
+
+@pytest.mark.ranks(2)
+def test_a_plugin_with_a_zip_of_its_own(tmp_path):
+    fit(2, max_epochs=1, plugins=[Zipping()]).trainer.save_checkpoint(path := tmp_path / "a.ckpt")
+    assert_close(fit(2, ckpt_path=path, plugins=[Zipping()]), fit(DDP))
+
+
+@pytest.mark.ranks(2)
+def test_ranks_of_one_host_name_with_a_copy_each(tmp_path):
+    """As in containers that share the host's name, or with a working folder for each rank."""
+    fit(2, max_epochs=1).trainer.save_checkpoint(tmp_path / "a.ckpt")
+    (own := tmp_path / str(dist.get_rank())).mkdir()
+    file = Path(shutil.copy(tmp_path / "a.ckpt", own))
+    if dist.get_rank() == 0:
+        flip(file, int(file.stat().st_size * 0.75))
+    dist.barrier()
+    monkeypatch = pytest.MonkeyPatch()
+    monkeypatch.chdir(own)
+    with pytest.raises(dszero.CheckpointError, match="is damaged"):
+        fit(2, ckpt_path="a.ckpt")
+    monkeypatch.undo()

@@ -7,6 +7,8 @@ import dszero
 from tests.support.compiled import DEEP, Model, assert_trains_as_eager_ddp
 from tests.support.training import assert_close, fit, hooks, sharded_stages
 
+pytestmark = [pytest.mark.compiles]
+
 
 def adaptive(budget):
     return {**DEEP, "offload": {"optimizer": "adaptive", "budget": budget}}

@@ -27,6 +27,8 @@ from tests.support.training import (
     trainer_for,
 )
 
+pytestmark = [pytest.mark.compiles]
+
 
 def compiled_by_user(how):
     model = Model("tied", "twice")

@@ -5,6 +5,7 @@ import pytest
 from tests.support.compiled import DEEP, TORCH, assert_trains_as_eager_ddp
 from tests.support.training import DDP, Net, assert_trains_as, every_stage, sharded_stages
 
+pytestmark = [pytest.mark.compiles]
 HARD = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3, "validate": True}
 BREAKS = ("tied", "break in loop", "break in block", "twice", "eager use", "frozen")
 

@@ -13,6 +13,8 @@ from dszero.engine.compile.partitioned import PartitionedCompiledEngine
 from tests.support.compiled import DEEP, assert_trains_as_eager_ddp
 from tests.support.training import device
 
+pytestmark = [pytest.mark.compiles]
+
 
 class Event:
     def __init__(self, **_):

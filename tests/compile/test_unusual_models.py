@@ -12,6 +12,8 @@ from tests.support.decoders import Decoder, collate, texts, tiny
 from tests.support.pipelines import Block, fit_as
 from tests.support.training import ALONE, DDP, WIDTH, WORDS, Net, assert_close, assert_trains_as, fit
 
+pytestmark = [pytest.mark.compiles]
+
 
 class Around(Net):
     def __init__(self, middle=Block):

@@ -34,6 +34,7 @@ def test_a_model_from_configure_model_is_built_in_pieces(axis, stage):
     assert_close(actual, parallel.train(axis, ALONE, Late(None)))
 
 
+@pytest.mark.compiles
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("axis", ["expert", "tensor", "sequence"])

@@ -197,7 +197,7 @@ class Distilling(Decoder):
 @pytest.mark.parametrize(("stage", "size"), [(2, 2), (3, 2), (3, 1)])
 def test_a_deep_copy_is_an_ordinary_model(stage, size):
     actual, expected = assert_trains_right(stage, lambda: mixtral(Distilling), size)
-    copies = (Decoder(each.options["teacher"]) for each in (actual, expected))
+    copies = Decoder(actual.options["teacher"]), Decoder(copy.deepcopy(expected.options["teacher"]))  # It is shared.
     assert_close(*(train(own, each.train(), size) for own, each in zip((stage, ALONE), copies, strict=True)))
 
 

@@ -170,6 +170,7 @@ class OneSequential(Stack):
 @pytest.mark.parametrize(
     "make", [Residual, WithAuxiliaryLoss, TwoArguments, SharedAndUnused, FrozenStart, Encoder, OneSequential]
 )
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_wiring(make):
     assert_trains_as_one_device(piped(partition=[3], micro_batches=3), make, max_epochs=1, validate=True)
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dszero
+from tests.pipeline.test_losses import uneven
 from tests.pipeline.test_parity import WithBatchNorm
-from tests.pipeline.test_results import uneven
 from tests.support.pipelines import Block, Chain, Stack, fit_as, loader_of, needs_a_device_a_rank, piped, trainer_of
 from tests.support.training import DDP, Net, assert_close
 
@@ -94,6 +94,7 @@ CASES = {
     "is neither a mean": criterion(lambda logits, labels: torch.norm(logits)),
     "nor a function of such": criterion(lambda x, y: F.cross_entropy(x @ x.T, torch.arange(len(y), device=y.device))),
     "The loss is neither": criterion(lambda x, y: (F.cross_entropy(x, y, reduction="none") / len(y)).sum()),
+    "Add pipeline_weight": criterion(lambda x, y: torch.stack(list(map(F.cross_entropy, x, y))).mean()),
     "or is not linear in them": criterion(lambda x, y: F.cross_entropy(x, y).sqrt() + x.square().mean()),
     "adds a sum to a mean": criterion(lambda logits, labels: F.cross_entropy(logits, labels) + logits.sum()),
     "adds means over different counts": criterion(lambda x, y: F.cross_entropy(x, uneven(y)) + x.square().mean()),
@@ -103,6 +104,7 @@ CASES = {
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("message", CASES)
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_a_module_that_a_pipeline_cannot_train(message):
     model = CASES[message]()
     with pytest.raises(dszero.ConfigError, match=re.escape(message)):

@@ -181,6 +181,7 @@ def test_auto_takes_the_fastest_stage_that_fits_and_says_why(make, free, stage):
     assert_close(model, fit_as(DDP, make()))
 
 
+@pytest.mark.compiles
 @pytest.mark.ranks(2)
 def test_auto_keeps_to_the_users_settings():
     assert (

@@ -115,6 +115,7 @@ def test_deleting_the_trainer_and_the_model_frees_them(stage):
     assert not (alive := [type(reference()) for reference in references if reference() is not None]), alive
 
 
+@pytest.mark.filterwarnings("ignore:.*so they stay sharded")
 def test_a_model_too_large_for_the_host_stays_sharded_and_says_so(tmp_path):
     with mock.patch.object(capacity, "free_bytes", lambda _: 1000):
         with pytest.warns(match="stay sharded") if dist.get_rank() == 0 else contextlib.nullcontext():
@@ -132,6 +133,7 @@ def test_a_model_too_large_for_the_host_stays_sharded_and_says_so(tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:.*so they stay sharded")
 def test_uneven_batches_are_refused_where_the_model_fits_on_no_rank():
     with (
         mock.patch.object(capacity, "free_bytes", lambda _: 1000),

@@ -1,9 +1,11 @@
 """Code that gives a parameter other data, or calls a module with other weights."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import func
+from torch import func, nn
 
 import dszero
 from tests.support.pipelines import Chain, assert_trains_as_one_device, needs_a_device_a_rank, piped
@@ -33,13 +35,15 @@ class Averaging(Chain):
     def on_validation_start(self):
         if self.way == "state dict":
             self.backup = self.state_dict()
+        if self.way == "detached state dict":
+            self.backup = {name: value.detach() for name, value in self.state_dict().items()}
         for name, param in self.named_parameters():
             if self.way == "exchange":
                 self.shadow[name], param.data = param.data, self.shadow[name]
             elif self.way == "through data":
                 self.shadow[name].data, param.data = param.data, self.shadow[name].data
             else:
-                if self.way != "state dict":
+                if "state dict" not in self.way:
                     self.backup[name] = {"alias": param.data, "detach": param.detach(), "clone": param.data.clone()}[
                         self.way
                     ]
@@ -54,7 +58,9 @@ class Averaging(Chain):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("way", ["alias", "detach", "clone", "exchange", "through data", "state dict"])
+@pytest.mark.parametrize(
+    "way", ["alias", "detach", "clone", "exchange", "through data", "state dict", "detached state dict"]
+)
 def test_an_average_is_swapped_in_for_validation(layout, way):
     stage, settings = LAYOUTS[layout]
     flags = {"validate": True, "batches": 4, "accumulate_grad_batches": 2, "val_check_interval": 1}
@@ -162,3 +168,75 @@ def test_torch_func_on_sharded_weights_between_steps_is_refused():
 
     with pytest.raises(dszero.ShardError, match=r"`torch.func` needs a whole tensor"):
         fit(3, callbacks=[hooks(on_train_epoch_end=hook)])
+
+
+def features(model, embedded):
+    return model.back(torch.tanh(model.hidden(embedded)))
+
+
+def forward_mode(model, embedded):
+    return func.jvp(functools.partial(features, model), (embedded,), (torch.ones_like(embedded),))[1]
+
+
+def second_order(model, embedded):
+    return func.hessian(lambda each: features(model, each).square().sum())(embedded[0])
+
+
+def rows_of_an_ordinary_graph(model, embedded):
+    output = features(model, embedded)
+    rows = torch.eye(output.shape[1], device=output.device)[:3, None].expand(3, *output.shape)
+    return func.vmap(lambda row: torch.autograd.grad(output, embedded, row, retain_graph=True)[0])(rows).detach()
+
+
+def with_the_weights_of_another_layer(model, embedded):
+    return func.functional_call(model.norm, dict(model.other.named_parameters()), model.hidden(embedded))
+
+
+def ensemble(model, embedded):
+    weights, _ = func.stack_module_state([model.norm, model.other])
+    hidden = model.hidden(embedded)
+    return func.vmap(lambda each: func.functional_call(model.norm, each, hidden))(weights)
+
+
+class Penalised(Net):
+    def __init__(self, penalty):
+        super().__init__()
+        self.penalty = penalty
+        if penalty in (with_the_weights_of_another_layer, ensemble):
+            self.other = nn.LayerNorm(53)
+            nn.init.normal_(self.other.weight)
+
+    def loss(self, batch):
+        return super().loss(batch) + self.penalty(self, self.embed(batch[0])).square().mean()
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        forward_mode,
+        second_order,
+        rows_of_an_ordinary_graph,
+        with_the_weights_of_another_layer,
+        ensemble,
+    ],
+)
+def test_more_of_torch_func(penalty):
+    assert_trains_as(DDP, 3, lambda: Penalised(penalty), ALL_PARTITIONED)
+
+
+class TwoBackwards(Net):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        loss = self.loss(batch)
+        penalty = func.vmap(lambda each: self.norm(self.hidden(each)))(self.embed(batch[0])).pow(3).mean()
+        self.manual_backward(loss)
+        self.manual_backward(penalty)
+        self.optimizers().step()
+
+
+def test_a_transform_whose_backward_is_the_second():
+    assert_trains_as(DDP, 3, TwoBackwards, ALL_PARTITIONED)

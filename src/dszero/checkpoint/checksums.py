@@ -37,7 +37,8 @@ def verify_archive(stream: IO[bytes], name: Any, share: Share = ALL) -> None:
     try:
         with zipfile.ZipFile(stream) as archive:
             members = archive.infolist()
-            if any(member.external_attr & 0x10 for member in members):  # torch would read nothing from a "folder".
+            # torch would read nothing from a "folder".
+            if any(member.external_attr & 0x10 and not member.is_dir() for member in members):
                 raise zipfile.BadZipFile("a record is marked as a folder")
             if not any(member.CRC for member in members):  # It was saved under `set_crc32_options(False)`.
                 return

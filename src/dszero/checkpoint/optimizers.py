@@ -1,5 +1,6 @@
 """An optimizer's entry in a checkpoint: torch's own state dict, with the parameters' names and fp32 masters added."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -9,6 +10,7 @@ from dszero.checkpoint import tree
 from dszero.checkpoint.stored import in_memory
 from dszero.engine.gradients import parameters_of
 from dszero.engine.partition import shape_of
+from dszero.engine.replicated_step import as_stepped
 from dszero.engine.twin import is_by_element
 from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, some
@@ -16,29 +18,29 @@ from dszero.errors import CheckpointError, some
 
 def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     """Complete `state`, the optimizer's own state dict."""
-    if "param_groups" not in state:
-        return state
     name_of: dict[Tensor, str] = {param: name for name, param in view.module.named_parameters()}
-    numbered = [(n, p) for n, p in zip(_numbers(state), parameters_of(optimizer), strict=True) if p in name_of]
-    state = {**state, "param_names": {number: name_of[param] for number, param in numbered}}
-    if masters := {name_of[param]: view.masters[param] for _, param in numbered if param in view.masters}:
-        state["master_weights"] = {name: master.detach() for name, master in masters.items()}
-    return state
+    if "param_groups" in state:
+        numbered = zip(_numbers(state), parameters_of(optimizer), strict=True)
+        state = {**state, "param_names": {number: name_of[param] for number, param in numbered if param in name_of}}
+    masters = {name_of[p]: view.masters[p].detach() for p in parameters_of(optimizer) if p in view.masters}
+    return {**state, "master_weights": masters} if masters and state else state
 
 
 def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
     """Load `saved`, and return its master weights. Its tensors stay in the checkpoint until the view places them."""
     if "param_groups" not in saved:  # A wrapper may have a format of its own.
         if saved:
-            optimizer.load_state_dict(tree.replace(saved, lambda _, tensor: in_memory(tensor)))
-        return {}
+            _load(view, optimizer, saved)
+        masters, params = saved.get("master_weights", {}), view.module.named_parameters()
+        return {p: masters[name] for name, p in params if name in masters and masters[name].shape == shape_of(p)}
     owners = _owners_by_name(view, optimizer, saved) or _owners_by_position(optimizer, saved)
     numbers = {param: number for number, param in enumerate(parameters_of(optimizer))}
     states = {owners[number]: state for number, state in saved.get("state", {}).items() if number in owners}
     others = {key: value for key, value in saved.get("state", {}).items() if key not in owners}
-    # torch would copy these whole, and cast them to the weight's type.
+    # torch would copy these whole, and cast them to the weight's type. A wrapper may hand its state to another.
+    is_sharded = view.is_elementwise(optimizer)
     held_back = {
-        param: {key: value for key, value in state.items() if is_by_element(key, value, shape_of(param))}
+        param: {key: value for key, value in state.items() if is_sharded and is_by_element(key, value, shape_of(param))}
         for param, state in states.items()
     }
     rest = {numbers[p]: {k: v for k, v in state.items() if k not in held_back[p]} for p, state in states.items()}
@@ -46,18 +48,22 @@ def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str,
         {**group, "params": [numbers[param] for param in own["params"]]}
         for group, own in zip(saved["param_groups"], optimizer.param_groups, strict=True)
     ]
-    ordinary = {key: value for key, value in saved.items() if key not in ("param_names", "master_weights")}
-    ordinary = tree.replace(
-        {**ordinary, "state": rest | others, "param_groups": groups}, lambda _, tensor: in_memory(tensor)
-    )
-    optimizer.load_state_dict(ordinary)
-    for param in states:
+    ordinary = _load(view, optimizer, {**saved, "state": rest | others, "param_groups": groups})
+    for param in states if is_sharded else ():
         exact = {key: value for key, value in ordinary["state"][numbers[param]].items() if isinstance(value, Tensor)}
         optimizer.state[param].update({**exact, **held_back[param]})
 
     masters, names = saved.get("master_weights", {}), saved.get("param_names", {})
     found = {owners[number]: masters[name] for number, name in names.items() if name in masters}
     return {param: master for param, master in found.items() if master.shape == shape_of(param)}
+
+
+def _load(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    ordinary = {key: value for key, value in saved.items() if key not in ("param_names", "master_weights")}
+    ordinary = tree.replace(ordinary, lambda _, tensor: in_memory(tensor))
+    with nullcontext() if view.is_elementwise(optimizer) else as_stepped(view, optimizer):
+        optimizer.load_state_dict(ordinary)
+    return ordinary
 
 
 def require_fitting_shapes(view: ShardView) -> None:

@@ -3,6 +3,8 @@
 import socket
 import zipfile
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from lightning.pytorch.plugins import CheckpointIO
 
@@ -33,13 +35,21 @@ def read_checkpoint(path: PathLike, weights_only: bool | None = True, plugin: Ch
 def read_on_all_ranks(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None) -> Checkpoint:
     """Once all of it is verified, so that a damaged checkpoint changes nothing. Every rank must call this."""
     with ranks.failing_together(), explained("load", path):
-        # Each node may have its own copy of a file. A folder's shards are verified again as they are read.
-        copy = (str(path), None if is_folder(path) else socket.gethostname())
+        copy = _identity(path)
     sharers = [rank for rank, other in enumerate(ranks.from_all(copy)) if other == copy]
     with ranks.failing_together():
         verify_checksums(path, plugin, Share(sharers.index(ranks.rank()), len(sharers)))
     with ranks.failing_together():
         return _read(path, weights_only, plugin)
+
+
+def _identity(path: PathLike) -> tuple[Any, ...]:
+    """Each rank may have its own copy of a file. A folder's shards are verified again as they are read."""
+    location = _location(path)
+    if is_folder(path) or location is None or not (location.is_local and location.exists()):
+        return (str(path),)
+    status = Path(location.path).stat()
+    return socket.gethostname(), status.st_dev, status.st_ino, status.st_ctime_ns
 
 
 def verify_checksums(path: PathLike, plugin: CheckpointIO | None = None, share: Share = ALL) -> None:

@@ -132,9 +132,7 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
         if follows_gradient and param.requires_grad and torch.is_grad_enabled():
             refuse(name)
-        shard = slices(param)
-        shard.aliases = vars(param).setdefault("ds_aliases", [])
-        return shard
+        return with_aliases_noted(param, slices(param))
 
     given, kwargs = tree_map_only(absent, sliced, (args, kwargs))
     if func.__name__ == "__set__" and name == "data":
@@ -142,6 +140,13 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
     if func.__name__ == "__set__" and isinstance(given[0], ShardedTensor):
         return given[0].copy_(given[1])
     return func(*given, **kwargs)
+
+
+def with_aliases_noted(param: Any, shard: ShardedTensor) -> ShardedTensor:
+    """For a shard that the user gets. It and its views keep their values through a later `param.data = x`."""
+    if shard.aliases is not (aliases := vars(param).setdefault("ds_aliases", [])):
+        shard.note_in(aliases)
+    return shard
 
 
 @torch.inference_mode(False)

@@ -135,7 +135,7 @@ def _own(module: nn.Module) -> dict[str, Any]:
 def _show_slices(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name, param in _own(module).items():
         if prefix + name in state:
-            state[prefix + name] = slices(param)
+            state[prefix + name] = absent.with_aliases_noted(param, slices(param))
 
 
 def _load_pieces(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -160,7 +160,7 @@ def _show_slices(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) 
     for name, param in _own(module).items():
         if prefix + name in state:
             copy = None if vars(param).get("ds_is_piece") else gathered_copy(param)
-            state[prefix + name] = slices(param) if copy is None else copy
+            state[prefix + name] = absent.with_aliases_noted(param, slices(param)) if copy is None else copy
 
 
 def _hold_for_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

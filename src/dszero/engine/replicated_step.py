@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from dszero.engine.gradients import parameters_of, set_gradient
 from dszero.engine.sharded_tensor import ShardedTensor, whole
@@ -26,7 +27,7 @@ def step_replicated(
             scope.enter_context(_whole(view, optimizer))
             return result
 
-        scope.enter_context(_whole(view, optimizer))
+        scope.enter_context(_whole(view, optimizer, are_gradients_final=closure is None))
         result = step(closure=sharded_again) if closure else step()
     assert view.engine is not None
     view.engine.step(optimizer, {})  # The engine ends its own step, and takes the new weights into its buffers.
@@ -37,8 +38,8 @@ def step_replicated(
 
 
 @contextmanager
-def _whole(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
-    view.prepare_for_step()
+def _whole(view: ShardView, optimizer: Optimizer, are_gradients_final: bool = True) -> Iterator[None]:
+    view.prepare_for_step(are_gradients_final)
     assert view.engine is not None
     params = [param for param in parameters_of(optimizer) if param in view.params]
     with view.gathered([], params, grads=True), ExitStack() as scope:
@@ -46,7 +47,27 @@ def _whole(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
         for param in filter(view.engine.shards.__contains__, params):
             if (param.dtype, param.device) != (torch.float32, device):
                 scope.enter_context(_as_master(view, param, device))
+        memory = {param: param.data for param in params}
         yield
+        replaced = {old.data_ptr() for param, old in memory.items() if old.data_ptr() != param.data_ptr()}
+        for value in tree_leaves(list(optimizer.state.values())) if replaced else ():
+            if type(value) is Tensor and value.data_ptr() in replaced:  # The engine will put the new weight there.
+                value.data = value.clone()
+
+
+@contextmanager
+def as_stepped(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
+    """The parameters have the type and the device of their step, and no values. torch casts loaded state to those."""
+    assert view.engine is not None
+    blank = torch.empty((), dtype=torch.float32, device=view.engine.state_device)
+    weights = {param: param.data for param in parameters_of(optimizer) if param in view.engine.shards}
+    try:
+        for param, weight in weights.items():
+            param.data = blank.expand(weight.shape)
+        yield
+    finally:
+        for param, weight in weights.items():
+            param.data = weight
 
 
 @contextmanager

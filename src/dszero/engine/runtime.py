@@ -47,6 +47,7 @@ def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
     deepspeed = import_deepspeed(device)
     # DeepSpeed calls these under their old names, about which its users can do nothing.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated")
+    warnings.filterwarnings("ignore", r".*LeafSpec", module="dszero")  # torch warns as its own trees are unpickled.
     # DeepSpeed would make a copy of the world group, without the user's timeout.
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     deepspeed.utils.groups.mpu = None  # An earlier engine's.

@@ -128,7 +128,7 @@ def _own(module: nn.Module) -> dict[str, Any]:
 def _show_slices(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     for name, param in _own(module).items():
         if prefix + name in state and not is_held(param):
-            state[prefix + name] = slices(param)
+            state[prefix + name] = absent.with_aliases_noted(param, slices(param))
 
 
 def _load_what_is_here(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

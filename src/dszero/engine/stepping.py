@@ -1,6 +1,7 @@
 """Makes `optimizer.step()` step the shards, whoever calls it."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -11,6 +12,9 @@ from torch.optim import Optimizer
 from dszero.engine.gradients import parameters_of, set_gradient
 from dszero.engine.replicated_step import step_replicated
 from dszero.engine.view import ShardView, view_of
+
+_FIRST = -1
+"""The id of our hook, which runs before the user's."""
 
 
 def route_step(optimizer: Optimizer) -> None:
@@ -34,11 +38,18 @@ def route_step(optimizer: Optimizer) -> None:
             hidden.update(_update(view, self, kwargs))
             return result
 
+        def show_gradients(*_: Any) -> None:
+            while hidden:
+                set_gradient(*hidden.popitem())
+
+        hooks = vars(self).get("_optimizer_step_post_hooks", OrderedDict())
+        hooks[_FIRST] = show_gradients
+        hooks.move_to_end(_FIRST, last=False)
         try:
             return original(closure=closure_and_update, **kwargs)
         finally:
-            for param, gradient in hidden.items():
-                set_gradient(param, gradient)
+            hooks.pop(_FIRST, None)
+            show_gradients()
 
     step.routed_by_dszero = True  # type: ignore[attr-defined]
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch._functorch import eager_transforms, vmap
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
@@ -28,7 +29,13 @@ def gathering_inputs() -> Iterator[None]:
     def checked(wrap: Callable[..., Any]) -> Callable[..., Any]:
         return lambda tensor, *args: wrap(absent.gathered_for("torch.func", tensor), *args)
 
+    @contextmanager
+    def with_plain_linear(enter: Any = eager_transforms.jvp_increment_nesting) -> Iterator[int]:
+        with enter() as level, method_replaced(F, "linear", torch._C._nn.linear):  # DeepSpeed's has no forward mode.
+            yield level
+
     with (
+        method_replaced(eager_transforms, "jvp_increment_nesting", with_plain_linear),
         method_replaced(eager_transforms, "_wrap_for_grad", checked(eager_transforms._wrap_for_grad)),
         method_replaced(vmap, "_add_batch_dim", checked(vmap._add_batch_dim)),
     ):

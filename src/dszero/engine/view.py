@@ -159,14 +159,15 @@ class ShardView:
         if self.engine is not None and self.engine.pending:
             self.backward(lambda: None, scale=scale)
 
-    def prepare_for_step(self) -> None:
+    def prepare_for_step(self, are_gradients_final: bool = True) -> None:
         """Complete the gradients and the weights that an optimizer is about to read."""
         assert self.engine is not None
         self.require_present()
         self.reduce_pending(scale=None)
         self.recall_state()
         self.send_local_writes()
-        self.engine.require_no_strays()
+        if are_gradients_final:
+            self.engine.require_no_strays()
 
     def recall_state(self) -> None:
         """Bring back what adaptive offload has moved out. The next forward moves it out again."""

@@ -1,6 +1,7 @@
 """What is wrong with a run before it starts. Each function yields problems for one `ConfigError`."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -10,15 +11,19 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
     WeightAveraging,
 )
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins import MixedPrecision, Precision
+from torch.optim import Optimizer
 
 from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
 from dszero.engine import capacity
+from dszero.engine.gradients import parameters_of
 from dszero.engine.optimizers import wraps_another
 from dszero.engine.partition import shape_of
+from dszero.engine.view import ShardView
 from dszero.errors import some
 from dszero.trainer.facts import DTYPE_NAMES
 from dszero.trainer.replicas import ignored_by_ddp
@@ -96,12 +101,27 @@ def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str
             return
 
 
+def unwrapped(optimizer: Any) -> Optimizer:
+    return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
+
+
 def optimizer_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
     for optimizer in trainer.optimizers if settings.optimizer_sharding == "elementwise" else ():
-        if wraps_another(optimizer := getattr(optimizer, "_optimizer", optimizer)):
+        if wraps_another(optimizer := unwrapped(optimizer)):
             yield (
                 f"optimizer_sharding='elementwise': {type(optimizer).__name__} wraps another optimizer, which would "
                 "not see the slices. Remove the setting."
+            )
+
+
+def moved_weights_problems(view: ShardView, settings: Settings, addresses: dict[Any, int]) -> Iterator[str]:
+    """`addresses` are those of the weights before the optimizers were built."""
+    for optimizer in view.optimizers if settings.shards_state else ():
+        moved = [param for param in parameters_of(optimizer) if addresses.get(param) not in (None, param.data_ptr())]
+        if moved and not view.is_elementwise(optimizer):
+            yield (
+                f"{type(optimizer).__name__} has moved {some(view.names(moved))} into a buffer of its own, and the "
+                "engine will move them out again. Turn that option of the optimizer off."
             )
 
 

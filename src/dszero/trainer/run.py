@@ -80,7 +80,9 @@ class Run:
         if self.training:
             self.stepper = Stepper(trainer, self.settings, self.view)
             self._batch_size = self._early_batch_size()
+            addresses = {param: param.data_ptr() for param in module.parameters()}
             problems += set_up_optimizers(trainer, self.settings.deepspeed)
+            problems += checks.moved_weights_problems(self.view, self.settings, addresses)
             problems += checks.callback_problems(trainer, self.settings)
             problems += self._training_problems()
         self._raise([*conflicts(self.settings, self._facts()), *problems])

@@ -28,7 +28,7 @@ from dszero.engine.loss_scale import DeepSpeedLossScale
 from dszero.engine.stepping import route_step
 from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, StepError, raise_problems
-from dszero.trainer import file_sections
+from dszero.trainer import checks, file_sections
 from dszero.trainer.building import building_sharded
 from dszero.trainer.checkpointing import Checkpoints
 from dszero.trainer.compiled_run import CompiledRun
@@ -211,7 +211,7 @@ class DSZeroStrategy(LaunchedStrategy):
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         DDPStrategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
         if self.shard_view is not None:
-            self.shard_view.optimizers = [getattr(each, "_optimizer", each) for each in optimizers]
+            self.shard_view.optimizers = list(map(checks.unwrapped, optimizers))
             for optimizer in self.shard_view.optimizers:
                 route_step(optimizer)
 

@@ -47,7 +47,9 @@ def _as_on_the_cpu(function):
 
 
 def install():
-    properties = SimpleNamespace(name="simulated GPU", total_memory=_BYTES, major=7, minor=5)
+    properties = SimpleNamespace(
+        name="simulated GPU", total_memory=_BYTES, major=7, minor=5, memory_clock_rate=5_000_000, memory_bus_width=256
+    )
     generator = SimpleNamespace(manual_seed=_seed)
     vars(torch.cuda).update(
         dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), _returning(0)),

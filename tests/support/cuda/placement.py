@@ -6,6 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch._subclasses import FakeTensor
 from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -138,8 +139,13 @@ def _written(func):
 class _Rules(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if FakeTensor in types or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl for kind in types):
             return NotImplemented  # The subclass comes back here with the tensors that it wraps.
+        if func._defined_in_python and func.namespace != "aten":  # Its kernel calls torch, where the rules hold too.
+            with self:
+                return func.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
         if _request.is_unchecked or func.namespace != "aten" or func.overloadpacket in _WITHOUT_ACCESS:
             return func(*args, **kwargs)
         inputs = tensors_in([*args, *kwargs.values()])
@@ -343,6 +349,8 @@ def install():
     torch.tensor, torch.as_tensor = _from_data(torch.tensor, False), _from_data(torch.as_tensor, False)
     Tensor.new_tensor = _from_data(_base.new_tensor, True)
     _device._device_constructors.cache_clear()
+    histc = torch.histc  # Only CUDA's takes integers.
+    torch.histc = lambda values, *args, **kwargs: histc(values.float(), *args, **kwargs).to(values.dtype)
 
     Tensor.device = _device_property(_base, place_of)
     Tensor.is_cuda = property(lambda tensor: tensor.device.type == "cuda")

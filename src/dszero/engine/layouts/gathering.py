@@ -24,7 +24,7 @@ class Gathering:
         self._root, self._gatherer = root, gatherer
         self._paused: list[set[nn.Module]] = []
         self._pinned: dict[Any, None] = {}
-        self.graph_is_kept = False
+        self.graph_is_kept = self._has_functional_graph = False
         self._turns: Turns | None = None
         self._mend_forward()
         self._mend_repeated_backward()
@@ -54,10 +54,13 @@ class Gathering:
                     if_paused(module)
                     return
                 if _is_functional(module):
+                    self._has_functional_graph = True
                     for param in filter(partition.is_partitioned, _weights_of(module)):
                         self._keep_whole(param)
                     if_paused(module)
                     return
+                if not self._is_in_step and torch._C._current_graph_task_id() < 0:
+                    self._await_writes()  # A hook calls the model, perhaps with weights that it has just swapped in.
                 # Weights that were gathered under inference mode and kept could not train afterwards.
                 with torch.inference_mode(False):
                     action(module)
@@ -110,7 +113,7 @@ class Gathering:
 
     def _on_use(self, param: Any) -> Tensor | None:
         """Inside a step, gather a weight that the user's code reaches past its module, as through `parameters()`."""
-        if self._paused or not self._root._parameters._in_forward:  # type: ignore[attr-defined]
+        if self._paused or not self._is_in_step:
             return None
         self._keep_whole(param)
         return param
@@ -159,8 +162,13 @@ class Gathering:
         self._await_writes()
 
     def after_backward(self) -> None:
-        if not self.graph_is_kept:
+        # In a manual step, a later backward may be the one that passes through `torch.func`.
+        if not (self.graph_is_kept or (self._has_functional_graph and self._is_in_step)):
             self._unpin()
+
+    @property
+    def _is_in_step(self) -> bool:
+        return self._root._parameters._in_forward  # type: ignore[attr-defined]
 
     def settle(self) -> None:
         """Free what the engine has kept for a backward that will not come."""
@@ -169,6 +177,7 @@ class Gathering:
             partition.drop_unused_copy(param)
 
     def _unpin(self) -> None:
+        self._has_functional_graph = False
         while self._pinned:
             partition.release(self._pinned.popitem()[0], _PINNED)
 
@@ -201,10 +210,15 @@ def _is_functional(module: nn.Module) -> bool:
     """
     owners = module.modules() if vars(module).get("_z3_leaf") else [module]
     return transforms.are_active() or any(
-        param is not None and not partition.is_partitioned(param)
+        param is not None and not (partition.is_partitioned(param) and param is _own_weight(owner, name, param))
         for owner in owners
-        for param in owner._parameters.values()
+        for name, param in owner._parameters.items()
     )
+
+
+def _own_weight(module: nn.Module, name: str, default: Any) -> Any:
+    """The engine has copied the dict of parameters, and kept the one that the module had."""
+    return vars(module).get("_original_parameters", {}).get(name, default)
 
 
 def _skip_backward_hooks_if_functional(module: nn.Module) -> None:

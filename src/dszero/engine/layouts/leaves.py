@@ -5,6 +5,7 @@ ran twice, or if a weight is tied to one outside it. For an output such as a dic
 """
 
 import functools
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -29,6 +30,8 @@ class LeafReduction:
             inside = _uses(leaf)
             reduce = functools.partial(self._after_backward, [each for each in params if inside[each] == uses[each]])
             hooks += [leaf.register_forward_hook(self._after_forward), leaf.register_full_backward_hook(reduce)]
+        if zero.leaf_parameters:  # `include` covers the cases in which torch warns of our hook.
+            warnings.filterwarnings("ignore", "Full backward hook is firing|For backward hooks to be called")
         keep_from_copies(hooks)
         hooks += [p.register_post_accumulate_grad_hook(self._on_arrival) for p in self._params if p.requires_grad]
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,14 +11,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 from torchmetrics import Metric
 from torchmetrics.aggregation import BaseAggregator
+from torchmetrics.wrappers import Running
 
 from dszero.engine.patching import method_replaced
+from dszero.errors import PipelineError
 from dszero.trainer.pipeline.batches import merge
-from dszero.trainer.pipeline.tracing import Trace
+from dszero.trainer.pipeline.tracing import Naming, Trace
 from dszero.trainer.pipeline.whole_batch import WholeBatch
 
 Changes = dict[str, dict[str, Any]]
-_COUNTED = ("_update_count", "_forward_cache")
+Call = tuple[str, int]
+"""A metric's name, and which of its updates in a pass."""
+_UPDATING = ("forward", "update")
+_COUNTED = ("_update_count", "_forward_cache", "_num_vals_seen")
 
 
 class Metrics:
@@ -25,90 +31,134 @@ class Metrics:
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._copies: dict[str, Metric] = {}
+        self._blanks: dict[str, Metric] = {}
+        self._copies: dict[Call, Metric] = {}
         """A metric's value for the batch is no mean of those for its parts, so a copy sees all of them."""
         self.by_name: dict[str, Metric] = {}
         self._is_in_metric = False
+        self._saved: dict[Metric, dict[str, Any]] = {}
 
     def begin_batch(self, is_split: bool) -> None:
         self.by_name = dict(_named_metrics(self._module))
         self._before = {name: (each._update_count, _lengths(each)) for name, each in self.by_name.items()}
-        self._returned: dict[str, list[tuple[Any, int]]] = {}
+        self._returned: dict[Call, list[tuple[Any, int]]] = {}
+        self._values: dict[Call, Any] = {}
+        self._updated: set[str] = set()
+        self._emptied: set[str] = set()
         self.deferred: list[Callable[[], Any]] = []
+        """What the whole batch's pass does in the micro-batches' place."""
         for name, metric in self.by_name.items() if is_split else ():
-            if not _is_wrapper(metric):
-                if type(self._copies.get(name)) is not type(metric):
-                    self._copies[name] = _blank_copy(metric)
-                self._copies[name].reset()
+            if type(self._blanks.get(name)) is not type(metric) and (_aggregates(metric) or not _is_wrapper(metric)):
+                self._blanks[name], self._copies = _blank_copy(metric), {}
+        for each in self._copies.values():
+            each.reset()
 
     @contextmanager
-    def _routed(self, call: Callable[..., Any]) -> Iterator[None]:
+    def _routed(self, call: Callable[..., Any], naming: Naming) -> Iterator[None]:
+        """`call` also gets the number of the metric's updates so far in this pass."""
+        counts: Counter[str] = Counter()
+
+        def routed(name: str, method: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._is_in_metric:
+                return original(*args, **kwargs)
+            self._is_in_metric = True
+            counts[name] += method in _UPDATING
+            try:
+                with naming.paused():
+                    return call((name, counts[name]), method, original, args, kwargs)
+            finally:
+                self._is_in_metric = False
+
         with ExitStack() as scope:
             for name, metric in self.by_name.items():
-                for method in ("forward", "update"):
-                    routed = functools.partial(self._call, call, name, method, getattr(metric, method))
-                    scope.enter_context(method_replaced(metric, method, routed))
+                for method in (*_UPDATING, "compute", "reset"):
+                    replacement = functools.partial(routed, name, method, getattr(metric, method))
+                    scope.enter_context(method_replaced(metric, method, replacement))
             yield
 
-    def _call(self, call: Any, name: str, method: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_in_metric:
-            return original(*args, **kwargs)
-        self._is_in_metric = True
-        try:
-            return call(name, method, original, args, kwargs)
-        finally:
-            self._is_in_metric = False
+    def _copy(self, call: Call) -> Metric:
+        if call not in self._copies:
+            self._copies[call] = copy.deepcopy(self._blanks[call[0]])
+        return self._copies[call]
 
     def on_micro_batch(self, trace: Trace, is_in_layer: Callable[[], bool]) -> Any:
-        def call(name: str, method: str, original: Any, args: Any, kwargs: Any) -> Any:
-            with trace.paused():
-                plain_args, plain_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-                if isinstance(self.by_name[name], BaseAggregator) and not is_in_layer():
-                    for tensor in (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)):
-                        trace.use(tensor, in_full=True)
-                    self.deferred.append(functools.partial(original, *plain_args, **plain_kwargs))
-                    result = getattr(self._copies[name], method)(*plain_args, **plain_kwargs)
-                else:
-                    result = original(*args, **kwargs)
-                    if method == "forward":
-                        self._returned.setdefault(name, []).append(
-                            (tree_map_only(Tensor, Tensor.detach, result), trace.rows)
-                        )
-                    if method == "forward" and name in self._copies:
-                        self._copies[name].update(*plain_args, **plain_kwargs)
-                trace.name_results(result, name)
-                return result
+        closed: set[str] = set()
 
-        return self._routed(call)
+        def reset(name: str, count: int, original: Any) -> None:
+            if count:
+                closed.add(name)
+                self.deferred.append(original)
+            elif name not in self._updated:
+                self._emptied.add(name)
+                original()
+
+        def call(key: Call, method: str, original: Any, args: Any, kwargs: Any) -> Any:
+            (name, count), metric = key, self.by_name[key[0]]
+            if method == "reset":
+                return reset(name, count, original)
+            if name in closed:
+                raise PipelineError(f"The step uses {name} again after its reset. Take a metric for each use.")
+            plain_args, plain_kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+            self._updated.update([name] * (method in _UPDATING))
+            if not _aggregates(metric) or is_in_layer():
+                result = original(*args, **kwargs)
+                if method == "forward":
+                    self._returned.setdefault(key, []).append(
+                        (tree_map_only(Tensor, Tensor.detach, result), trace.rows)
+                    )
+                if method == "forward" and not _is_wrapper(metric):
+                    self._copy(key).update(*plain_args, **plain_kwargs)
+            elif method == "compute" and not count:
+                result = original()
+            else:
+                for tensor in (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)):
+                    trace.use(tensor, in_full=True)
+                self.deferred += [functools.partial(original, *plain_args, **plain_kwargs)] * (method in _UPDATING)
+                result = getattr(self._copy(key), method)(*plain_args, **plain_kwargs)
+            trace.name_metric(result, (key, method))
+            return result
+
+        return self._routed(call, trace)
 
     def end_micro_batches(self) -> None:
-        for name, returned in self._returned.items():
-            values, rows = zip(*returned, strict=True)
-            self.by_name[name]._forward_cache = (
-                self._copies[name].compute() if name in self._copies else _mean(values, rows)
-            )
+        for key, returned in self._returned.items():
+            metric, (values, rows) = self.by_name[key[0]], zip(*returned, strict=True)
+            self._values[key] = _mean(values, rows) if _is_wrapper(metric) else self._copies[key].compute()
+            metric._forward_cache = self._values[key]
 
     def on_whole_batch(self, whole: WholeBatch) -> Any:
-        def call(name: str, method: str, original: Any, args: Any, kwargs: Any) -> Any:
-            with whole.paused():
-                if isinstance(self.by_name[name], BaseAggregator):
-                    args, kwargs = tree_map_only(Tensor, lambda each: whole.resolve(each).detach(), (args, kwargs))
-                    self.deferred.clear()
-                    result = original(*args, **kwargs)
-                else:
-                    result = self.by_name[name]._forward_cache if method == "forward" else None
-                whole.name_results(result, name, is_global=True)
-                return result
+        def call(key: Call, method: str, original: Any, args: Any, kwargs: Any) -> Any:
+            metric, result = self.by_name[key[0]], self._values.get(key) if method == "forward" else None
+            if method == "compute" or (key[1] if method == "reset" else _aggregates(metric)):
+                for each in metric.modules():
+                    self._saved.setdefault(each, _state_of(each))  # type: ignore[arg-type]
+                args, kwargs = tree_map_only(Tensor, lambda each: whole.resolve(each).detach(), (args, kwargs))
+                self._emptied.update([key[0]] * (method == "reset"))
+                result = original(*args, **kwargs)
+            whole.name_results(result, (key, method), is_activation=True, is_global=True)
+            return result
 
-        return self._routed(call)
+        return self._routed(call, whole)
+
+    @contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        """For what the whole batch's pass does to the metrics."""
+        self._saved = {}
+        try:
+            yield
+        except Exception:
+            for metric, state in self._saved.items():
+                vars(metric).update(state)
+            raise
 
     def changes(self) -> Changes:
         changed: Changes = {}
         for name, metric in self.by_name.items():
             count, lengths = self._before[name]
-            if metric._update_count != count:
-                kept = lengths if metric._update_count > count else {}
-                changed[name] = {key: getattr(metric, key) for key in (*metric._defaults, *_COUNTED)}
+            if metric._update_count != count or name in self._updated:
+                kept = lengths if metric._update_count > count and name not in self._emptied else {}
+                keys = (*metric._defaults, *_COUNTED)
+                changed[name] = {key: getattr(metric, key) for key in keys if hasattr(metric, key)}
                 for key in _lengths(metric):  # A list grows all through an epoch.
                     changed[name][key] = kept.get(key, 0), getattr(metric, key)[kept.get(key, 0) :]
         return changed
@@ -126,11 +176,25 @@ def _is_wrapper(metric: Metric) -> bool:
     return any(isinstance(each, Metric) for each in metric.modules() if each is not metric)
 
 
+def _aggregates(metric: Metric) -> bool:
+    return isinstance(metric.base_metric if isinstance(metric, Running) else metric, BaseAggregator)
+
+
+def _state_of(metric: nn.Module) -> dict[str, Any]:
+    own = {key: value for key, value in vars(metric).items() if not callable(value)}
+    return {key: value.clone() if isinstance(value, Tensor) else copy.copy(value) for key, value in own.items()}
+
+
 def _blank_copy(metric: Metric) -> Metric:
-    held = [getattr(metric, key) for key in (*metric._defaults, "_forward_cache", "_computed")]
+    parts = [each for each in metric.modules() if isinstance(each, Metric)]
+    held = [getattr(each, key) for each in parts for key in (*each._defaults, "_forward_cache", "_computed")]
     without_graphs = {id(each): each.detach().clone() for each in tree_leaves(held) if isinstance(each, Tensor)}
     blank = copy.deepcopy(metric, without_graphs)
     blank.sync_on_compute = blank._to_sync = metric.dist_sync_on_step
+    for each in blank.modules():
+        if isinstance(each, BaseAggregator):  # A micro-batch's mean may be over nothing.
+            each.nan_strategy = "ignore"
+    blank.reset()
     return blank
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 _FOLDS: dict[str, Any] = {
     **dict.fromkeys(("sum", "nansum", "count_nonzero"), torch.add),
-    **dict.fromkeys(("max", "amax", "any"), torch.maximum),
-    **dict.fromkeys(("min", "amin", "all"), torch.minimum),
+    **dict.fromkeys(("max", "amax", "any", "is_any_true"), torch.maximum),
+    **dict.fromkeys(("min", "amin", "all", "is_all_true"), torch.minimum),
     "prod": torch.mul,
     "logsumexp": torch.logaddexp,
 }

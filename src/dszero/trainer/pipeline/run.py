@@ -29,6 +29,7 @@ from dszero.trainer.pipeline import batches, checks
 from dszero.trainer.pipeline.logs import Entry, Key, repeat_logs
 from dszero.trainer.pipeline.metrics import Changes, Metrics
 from dszero.trainer.pipeline.step import MicroSteps
+from dszero.trainer.pipeline.whole_batch import Dimensions
 from dszero.trainer.run import Run
 
 _BATCHES_AN_AUDIT = 100
@@ -51,6 +52,7 @@ class PipelineRun(Run):
         self.plan = Plan.of(self.module, settings.pipeline, mesh)
         self._metrics, self._batches = Metrics(self.module), 0
         self._seed = 0
+        self._dimensions: Dimensions = {}
 
     @override
     def set_up(self) -> None:
@@ -135,7 +137,8 @@ class PipelineRun(Run):
         if self.stepper and self.trainer.training:
             scale = (self.stepper.scale or 1.0) / self.trainer.accumulate_grad_batches
             self._free_spent_gradients()
-        return MicroSteps(self.module, step, batch, even_bounds(rows, count), self._metrics, scale), count
+        bounds = even_bounds(rows, count)
+        return MicroSteps(self.module, step, batch, bounds, self._metrics, scale, self._dimensions), count
 
     def _free_spent_gradients(self) -> None:
         """Lightning will clear them after the step, but until then they would lie beside the new ones."""

@@ -3,9 +3,8 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from numbers import Real
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,16 +15,19 @@ from dszero.engine.patching import method_replaced
 from dszero.engine.pipeline.placeholder import Placeholder, require_values
 from dszero.engine.pipeline.stage import Cut
 from dszero.errors import PipelineError, some
-from dszero.trainer.pipeline import batches
+from dszero.trainer.pipeline import attributes, batches
 from dszero.trainer.pipeline.logs import Entry, Key, Logs, merge_logs
 from dszero.trainer.pipeline.metrics import Metrics
-from dszero.trainer.pipeline.tracing import Trace
+from dszero.trainer.pipeline.tracing import Trace, is_cache
 from dszero.trainer.pipeline.weighting import ADVICE, DeclaredWeighting, Weighting
-from dszero.trainer.pipeline.whole_batch import WholeBatch
+from dszero.trainer.pipeline.whole_batch import Dimensions, PooledInput, WholeBatch
 
 
 class MicroSteps:
-    """`scale` is what the whole batch's loss is multiplied by for its backward, or None if there is none."""
+    """`scale` is what the whole batch's loss is multiplied by for its backward, or None if there is none.
+
+    `dimensions` outlasts the batch.
+    """
 
     def __init__(
         self,
@@ -35,7 +37,9 @@ class MicroSteps:
         bounds: Sequence[int],
         metrics: Metrics,
         scale: float | None,
+        dimensions: Dimensions,
     ) -> None:
+        self._dimensions, self._before = dimensions, attributes.Snapshot(module)
         self._module, self._step, self._metrics, self._scale = module, step, metrics, scale
         self._batches, self._rows = batches.split(batch, bounds), [b - a for a, b in itertools.pairwise(bounds)]
         # The step may edit its batch in place, and the micro-batches are views of it.
@@ -81,13 +85,15 @@ class MicroSteps:
         finally:
             logs.is_in_layer = False
         if is_last and len(self._passes) == 1:
-            self._after_model = _attributes(self._module)
+            self._after_model = attributes.marks(self._module)
         return result
 
     def _require_no_side_effects(self) -> None:
         if (before := self._after_model) is None:
             return
-        if changed := [name for name, mark in _attributes(self._module).items() if before.get(name) != mark]:
+        if changed := [
+            f"self.{name}" for name, mark in attributes.marks(self._module).items() if before.get(name) != mark
+        ]:
             raise PipelineError(
                 f"The step changes {some(changed)} after it has called the model. Only a pipeline's last stage gets "
                 "that far, and once for each micro-batch. Return the value from the step, and keep it in a hook such "
@@ -125,21 +131,55 @@ class MicroSteps:
         # The whole batch's pass enters no layer, and has no more of the earlier stages' values.
         in_layers = {key for logs in self._passes for key in logs.in_layers}
         self.logs = {key: entry for key, entry in logged.items() if key in in_layers or entry.origin}
-        if is_last or len(logged) > len(self.logs) or self._metrics.deferred:
+        counters = self._before.changed()
+        if is_last or len(logged) > len(self.logs) or self._metrics.deferred or counters:
             try:
-                loss, whole = self._run_whole_batch(route, is_last)
+                loss, whole = self._find_whole_batch(route, is_last, counters)
             except Exception as error:
                 loss = whole = None
                 self._merge_as_declared(error, is_last)
             if is_last and self._scale is not None:
                 self._complete_gradients(loss, whole)
 
-    def _run_whole_batch(self, route: Callable[[Any], Any], is_last: bool) -> tuple[Any, WholeBatch]:
-        whole = WholeBatch(batches.leaves_of(self._whole), self._buffers, self._traces)
+    def _find_whole_batch(self, route: Any, is_last: bool, counters: list[str]) -> tuple[Any, WholeBatch]:
+        """If the step fails with a layer's rows where they usually are, the shapes' other readings get their turn."""
+        due: list[Dimensions] = [{}]
+        failures: list[Exception] = []
+        for other in due:
+            batch = batches.mapped(self._whole, _copied)
+            whole = WholeBatch(batches.leaves_of(batch), self._buffers, self._traces, self._dimensions | other)
+            try:
+                with self._counting_once(counters), self._metrics.undone_on_failure():
+                    loss = self._run_whole_batch(whole, batch, route, is_last, is_retry=bool(other))
+            except Exception as error:
+                if not failures and not self._declared:
+                    is_pooled = isinstance(error, PooledInput)  # A tensor without rows would only hide that.
+                    due += [each for each in whole.alternatives[::-1] if not (is_pooled and None in each.values())]
+                failures.append(error)
+            else:
+                self._dimensions |= other
+                return loss, whole
+        raise failures[0]
+
+    @contextmanager
+    def _counting_once(self, counters: list[str]) -> Iterator[None]:
+        """The whole batch's pass begins with the numbers and tensors that the first micro-batch began with."""
+        after = attributes.Snapshot(self._module)
+        self._before.restore(counters)
+        start, kept = attributes.Snapshot(self._module), []
+        try:
+            yield
+            kept = start.changed()
+        finally:
+            after.restore(set(counters) - set(kept))
+            after.shorten_lists()
+
+    def _run_whole_batch(self, whole: WholeBatch, batch: Any, route: Any, is_last: bool, is_retry: bool) -> Any:
+        """Returns the loss."""
 
         def call_layer(name: str, run: Callable[[], Any], arguments: Any) -> Any:
             if whole.has_called(name):
-                return whole.call_layer(name, run, arguments)
+                return whole.call_layer(name, run, arguments, isinstance(self._module.get_submodule(name), nn.RNNBase))
             raise PipelineError(f"it calls {name}, which no micro-batch has") if is_last else Cut
 
         def resolved(value: Any) -> Any:
@@ -150,15 +190,17 @@ class MicroSteps:
         logs, output = Logs(self._metrics, resolved), None
         logging = method_replaced(self._module, "log", logs.note)
         with logging, route(call_layer), self._metrics.on_whole_batch(whole), whole, suppress(Cut):
-            output = self._step(self._whole)
+            output = self._step(batch)
         output = batches.mapped(output, whole.resolve)
         lacking = [entry.origin for key, entry in logs.entries.items() if entry.origin and key not in self.logs]
         lacking += [leaf.origin for leaf in batches.leaves_of(output) if isinstance(leaf, Placeholder)]
         if lacking:
             raise PipelineError(f"it logs or returns {lacking[0]}")
+        if is_retry and not whole.ends_with_rows:
+            raise PipelineError("the model's result has no rows")
         self.logs |= {key: entry for key, entry in logs.entries.items() if not entry.origin}
         self.output = batches.mapped(output, _detached)
-        return output.get("loss") if isinstance(output, Mapping) else output, whole
+        return output.get("loss") if isinstance(output, Mapping) else output
 
     def _merge_as_declared(self, error: Exception, is_last: bool) -> None:
         cause = str(error) if isinstance(error, PipelineError) else f"{type(error).__name__}: {error}"
@@ -200,23 +242,6 @@ def _copied(value: Any) -> Any:
 
 
 def _detached(value: Any) -> Any:
-    if type(value).__module__ == "transformers.cache_utils":  # It has only the last stage's layers.
+    if is_cache(value):
         return None
     return value.detach() if isinstance(value, Tensor) else value
-
-
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    """Marks that change when one of the module's own attributes is set, appended to, or edited in place."""
-
-    def mark(value: Any, depth: int = 0) -> Any:
-        if isinstance(value, Tensor):
-            with torch._C.DisableTorchFunction():
-                return id(value), value.is_inference() or value._version
-        if type(value).__name__ in ("dict", "defaultdict", "Counter") and depth < 2:
-            return [mark(each, depth + 1) for each in value.values()]
-        if isinstance(value, list | set):
-            return id(value), len(value)
-        return repr(value) if isinstance(value, Real | str) else id(value)
-
-    own = {name: value for name, value in vars(module).items() if name not in ("log", "_parameters", "_buffers")}
-    return {f"self.{name}": mark(value) for name, value in {**own, **module._buffers}.items()}

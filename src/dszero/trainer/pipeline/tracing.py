@@ -5,6 +5,7 @@ Both passes name a tensor by the operations that led to it, so they agree wherev
 
 import dataclasses
 import re
+import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -32,6 +33,8 @@ _WITHOUT_VALUES = {
     "retain_grad", "shape", "size", "stride",
 }  # fmt: skip
 _READS = {"array", "numpy", "tolist"}
+_REARRANGING = re.compile(r"getitem|view|reshape|flatten|squeeze|permute|transpose|swap|movedim|unbind|^m?[tT]$")
+OBJECT = object()
 
 
 @dataclass
@@ -48,6 +51,8 @@ class Record:
     partial: Partial | None = None
     origin: Any = None
     """For a tensor that no call of the step has made, the object itself if it is small, to tell a constant."""
+    source: Callable[[], Tensor | None] = lambda: None
+    """A weak reference to such a tensor."""
     argument: int | None = None
     """Which of its arguments a layer has returned, as an identity or a layer that works in place does."""
 
@@ -60,17 +65,22 @@ class Tag:
     """Whether it depends on a layer's result."""
     terms: frozenset[int] = field(default_factory=frozenset)
     """On a micro-batch: the names of the `Trace.terms` that it depends on."""
+    is_stacked: bool = False
+    """On a micro-batch: whether `stack` has made its first dimension, which then has no rows."""
     is_global: bool = False
-    """On the whole batch: whether it depends on other rows than its own, so that no micro-batch had its values."""
-    is_ordered: bool = True
-    """On the whole batch: whether the micro-batches' parts of it follow each other."""
+    """On the whole batch: whether no micro-batch had its values."""
+    is_pooled: bool = False
+    """On the whole batch: whether that is because a row depends on others."""
+    runs: int = 1
+    """On the whole batch: how often the rows follow each other in their dimension, as twice in `cat([a, b])`. 0 if
+    their order is not known."""
 
 
 @dataclass
 class LayerResult:
     structure: TreeSpec
     leaves: list[Any]
-    """With a `Record` in the place of each tensor."""
+    """With a `Record` in the place of each tensor, and `OBJECT` in that of anything that may hold one."""
     is_traced: bool
     """Whether the layer reduces the batch itself, so that the whole batch's pass must go through it."""
     given: list[Any] | None
@@ -116,16 +126,25 @@ class Naming(TorchFunctionMode, ABC):
         self._scope = call = hash((name, self._seen[name]))
         return call
 
-    def name_results(self, value: Any, label: str, **traits: Any) -> None:
+    def name_results(self, value: Any, label: Hashable, **traits: Any) -> None:
         """For what comes from code that is not followed."""
-        for place, leaf in enumerate(tree_leaves(value)):
-            if isinstance(leaf, Tensor):
-                self._tags[leaf] = Tag(hash((label, place)), **traits)
+        for place, leaf in enumerate(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)):
+            self._tags[leaf] = Tag(hash((label, place)), **traits)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         with _pop_mode_temporarily() if _get_current_function_mode() is self else nullcontext():
             yield
+
+
+def opaque(name: int) -> int:
+    """The name of a term whose graph was made out of sight, by an autograd function or by a metric."""
+    return hash((name, "opaque"))
+
+
+def is_cache(value: Any) -> bool:
+    """One of Hugging Face's, which has only one stage's layers."""
+    return type(value).__module__ == "transformers.cache_utils"
 
 
 def numbers_in(leaves: Iterable[Any]) -> tuple[Any, ...]:
@@ -160,6 +179,7 @@ class Trace(Naming):
         self.terms: dict[int, tuple[GradientEdge, Partial]] = {}
         """The sums and means of activations, of which the loss may be made."""
         self._scalars: set[int] = set()
+        self._of_metrics: set[int] = set()
         self.name_results(batch, "batch")
         for leaf in batch:
             if isinstance(leaf, Tensor):
@@ -174,7 +194,7 @@ class Trace(Naming):
         for place, leaf in enumerate(results_of(name, args, result)):
             if not isinstance(leaf, Tensor) or isinstance(leaf, nn.Parameter):
                 continue
-            tag = Tag(hash((call, place)), self._scope, is_activation, terms)
+            tag = Tag(hash((call, place)), self._scope, is_activation, terms, _is_stacked(name, args, kwargs, tags))
             self.records[tag.name] = record = _record(leaf, numbers_in(leaves))
             if is_activation or name in FROM_PYTHON or RANDOM.search(name):
                 self._keep(record, leaf)
@@ -194,6 +214,8 @@ class Trace(Naming):
                 self.terms.pop(earlier, None)
         elif tag.terms or not includes_first_dimension(args, kwargs):
             return tag
+        elif tag.is_stacked and partial.value.ndim:
+            return dataclasses.replace(tag, is_stacked=False)
         return self._as_term(tag, partial)
 
     def _as_term(self, tag: Tag, partial: Partial) -> Tag:
@@ -211,6 +233,7 @@ class Trace(Naming):
             tag = Tag(self._new_name("outside"), self._scope, is_activation=tensor.grad_fn is not None)
             self.records[tag.name] = _record(tensor)
             self.records[tag.name].origin = tensor.detach() if tensor.numel() <= self._most_kept else None
+            self.records[tag.name].source = weakref.ref(tensor)
             self._scalars.update([tag.name] * (not tensor.ndim))
             self._keep(self.records[tag.name], tensor)
         if (record := self.records.get(tag.name)) and record.value is None and (tag.is_activation or in_full):
@@ -221,9 +244,26 @@ class Trace(Naming):
             partial = Partial("mean", tensor, self.rows, float(self.rows))
             self.records[tag.name].partial = partial.detached()
             tag = self._as_term(tag, partial) if tag.is_activation and tensor.requires_grad else tag
+        if tag.is_activation and tensor.grad_fn is not None and torch.is_grad_enabled():
+            tag = self._note_opaque(tag, tensor)
         if tag.name:
             self._tags[tensor] = tag
         return tag
+
+    def _note_opaque(self, tag: Tag, tensor: Tensor) -> Tag:
+        """It is taken for a mean over the rows, unless its reduction was seen. The whole batch's value tests that."""
+        record = self.records.get(tag.name)
+        if tag.name not in self._of_metrics and (record is None or record.trains or tensor.ndim):
+            return tag
+        seen = record.partial if record and record.partial and record.partial.is_linear else None
+        partial = dataclasses.replace(seen or Partial("mean", tensor, self.rows, float(self.rows)), value=tensor)
+        tag = Tag(opaque(tag.name), self._scope, is_activation=True)
+        self.records[tag.name] = dataclasses.replace(_record(tensor), partial=partial.detached())
+        return self._as_term(tag, partial)
+
+    def name_metric(self, result: Any, label: Hashable) -> None:
+        self.name_results(result, label, is_activation=True)
+        self._of_metrics.update(self._tags[leaf].name for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
 
     def _keep(self, record: Record, tensor: Tensor, in_full: bool = False) -> None:
         is_dense = not isinstance(tensor, Placeholder) and tensor.layout == torch.strided and not tensor.is_nested
@@ -239,7 +279,7 @@ class Trace(Naming):
         with self.paused():
             leaves, structure = tree_flatten(result)
             is_traced = is_last and any(
-                not (each.ndim if isinstance(each, Tensor) else _is_plain(each)) for each in leaves
+                not (each.ndim if isinstance(each, Tensor) else each is None) for each in leaves
             )
             self._scope = call, "after"
             if not is_traced:
@@ -254,15 +294,18 @@ class Trace(Naming):
 
     def _as_root(self, leaf: Any, name: int, arguments: dict[int, int]) -> Any:
         if not isinstance(leaf, Tensor):
-            return leaf if _is_plain(leaf) else None
+            return leaf if isinstance(leaf, PLAIN) else None if is_cache(leaf) else OBJECT
         self._tags[leaf] = Tag(name, self._scope, is_activation=True)
         self._scalars.update([name] * (not leaf.ndim))
         self.records[name] = dataclasses.replace(_record(leaf), argument=arguments.get(id(leaf)))
         return self.records[name]
 
 
-def _is_plain(leaf: Any) -> bool:
-    return isinstance(leaf, PLAIN)
+def _is_stacked(name: str, args: Any, kwargs: dict[str, Any], tags: list[Tag]) -> bool:
+    if name != "stack":
+        return any(tag.is_stacked for tag in tags) and not _REARRANGING.search(name)
+    parts, dim = args[0] if args else kwargs["tensors"], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    return dim == 0 and parts[0].ndim > 0
 
 
 def _record(tensor: Tensor, numbers: tuple[Any, ...] = ()) -> Record:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dszero.errors import PipelineError
-from dszero.trainer.pipeline.reductions import total_count, weighted
+from dszero.trainer.pipeline.reductions import Partial, total_count, weighted
 from dszero.trainer.pipeline.tracing import Trace
 from dszero.trainer.pipeline.whole_batch import WholeBatch
 
@@ -28,24 +28,50 @@ class Weighting:
         self._micro_batches = micro_batches
         self._factors: dict[int, Tensor] = {}
         """For each term, by element that it counts. NaN until a micro-batch has counted any."""
+        self._drift: list[Tensor] = []
+        """How far a micro-batch's proportions are from the first one's, where they may not vary."""
 
     def share(self, loss: Tensor, trace: Trace) -> Tensor | None:
         """What this micro-batch differentiates. Nothing here waits for the device."""
         edges = [edge for edge, _ in trace.terms.values()]
         slopes = torch.autograd.grad(loss.sum(), edges, retain_graph=True, allow_unused=True) if edges else []
         terms = [(*term, slope) for term, slope in zip(trace.terms.items(), slopes, strict=True) if slope is not None]
-        shares = []
-        for name, (_, partial), slope in terms:
-            proposed = slope.double() / partial.count / self._micro_batches
-            is_usable = proposed.isfinite() & ((proposed != 0) | (len(terms) > 1))
-            # A sum counts even where the step has divided it by 0, and any factor serves a term that is alone.
-            fallback = 1 / max(partial.size, 1) / self._micro_batches
-            has_counted = torch.zeros_like(proposed) + partial.count > 0
-            proposed = torch.where(is_usable, proposed, torch.where(has_counted, fallback, math.nan))
-            earlier = self._factors.get(name, proposed)
-            self._factors[name] = factor = torch.where(earlier.isnan(), proposed, earlier)
-            shares.append((weighted(partial.value.double(), partial) * factor.nan_to_num()).sum())
+        partials = {name: partial for name, (_, partial), _ in terms}
+        proposed = {name: self._proposal(partial, slope, len(terms) == 1) for name, (_, partial), slope in terms}
+        factors = self._agree(proposed, list(partials.values())) if len(terms) > 1 else self._fix(proposed)
+        shares = [
+            (weighted(each.value.double(), each) * factors[name].nan_to_num()).sum() for name, each in partials.items()
+        ]
         return torch.stack(shares).sum().float() if shares else None
+
+    def _proposal(self, partial: Partial, slope: Tensor, is_alone: bool) -> Tensor:
+        proposed = slope.double() / partial.count / self._micro_batches
+        is_usable = proposed.isfinite() & ((proposed != 0) | (not is_alone))
+        # A sum counts even where the step has divided it by 0, and any factor serves a term that is alone.
+        fallback = 1 / max(partial.size, 1) / self._micro_batches
+        has_counted = (torch.zeros_like(proposed) + partial.count > 0) & ((partial.value != 0) | is_alone)
+        return torch.where(is_usable, proposed, torch.where(has_counted, fallback, math.nan))
+
+    def _fix(self, proposed: dict[int, Tensor]) -> dict[int, Tensor]:
+        for name, factor in proposed.items():
+            earlier = self._factors.get(name, factor)
+            self._factors[name] = torch.where(earlier.isnan(), factor, earlier)
+        return self._factors
+
+    def _agree(self, proposed: dict[int, Tensor], partials: list[Partial]) -> dict[int, Tensor]:
+        """Terms keep their proportions. Those may vary, as in mixup, only among means over equal counts."""
+        if not (known := [name for name in proposed if name in self._factors]):
+            return self._fix(proposed)
+        old, new = (torch.cat([each[name].flatten() for name in known]).abs() for each in (self._factors, proposed))
+        totals = torch.stack([old + 0 * new, new + 0 * old]).nansum(1)  # Over those that both have.
+        own = {name: each * torch.where(totals.all(), totals[0] / totals[1], 1) for name, each in proposed.items()}
+        fixed = self._fix(own)
+        may_vary = totals.new_full((), all(each.kind == "mean" for each in partials), dtype=torch.bool)
+        for each in partials:
+            may_vary = may_vary & (each.count == partials[0].count)
+        gaps = torch.cat([((own[name] - fixed[name]) / fixed[name]).flatten() for name in own])
+        self._drift.append(gaps.nan_to_num().abs().max() * ~may_vary)
+        return {name: torch.where(may_vary, own[name], fixed[name]) for name in own}
 
     def correction(self, loss: Tensor, whole: WholeBatch) -> float:
         """The multiple. `loss` is the whole batch's."""
@@ -62,7 +88,10 @@ class Weighting:
             [(each.double() / total_count(whole.terms[name][1])).flatten() for name, each in terms.items()]
         )
         used = torch.cat([self._factors[name].flatten() for name in terms])
-        pairs = [pair for pair in torch.stack([true, used], 1).tolist() if not math.isnan(pair[1])]
+        gaps = [((value - taken).abs().max() / value.abs().max()).nan_to_num() for value, taken in whole.opaque]
+        doubts = [torch.stack([true.new_zeros(()), *each]).max() for each in (gaps, self._drift)]
+        *pairs, (gap, drift) = torch.cat([torch.stack([true, used], 1), torch.stack(doubts)[None]]).tolist()
+        pairs = [pair for pair in pairs if not math.isnan(pair[1])]
         leading = max(pairs, key=lambda pair: abs(pair[1]), default=(1.0, 1.0))
         multiple = leading[0] / leading[1] if leading[1] else 1.0
         tolerance = max(1e-5, *(4 * torch.finfo(slope.dtype).eps for slope in terms.values()))
@@ -73,6 +102,10 @@ class Weighting:
                 if is_mixed
                 else "adds means over different counts, such as of labels and of rows, or is not linear in them"
             )
+        if gap > 10 * tolerance:
+            raise _refusal("has a term from an autograd function or a metric that is no mean over the rows")
+        if drift > tolerance:
+            raise _refusal("adds means over different counts, or weights its terms in another way in each micro-batch")
         return multiple
 
 

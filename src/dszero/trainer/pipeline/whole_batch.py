@@ -13,38 +13,55 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dszero.engine.pipeline.placeholder import Placeholder, placeholder_for
 from dszero.errors import PipelineError
+from dszero.trainer.pipeline import rows
 from dszero.trainer.pipeline.reductions import Partial, combine
 from dszero.trainer.pipeline.tracing import (
     FROM_PYTHON,
+    OBJECT,
     RANDOM,
+    LayerResult,
     Naming,
     Record,
     Tag,
     Trace,
     numbers_in,
+    opaque,
     operands,
     outline,
     results_of,
 )
 
-_RESHAPING = {"flatten", "getitem", "masked_select", "reshape", "reshape_as", "unflatten", "view", "view_as"}
+_RESHAPING = rows.VIEWS | {"getitem", "masked_select"}
 _TAKING_SIZES = _RESHAPING | {
     "arange", "broadcast_to", "empty", "expand", "full", "narrow", "ones", "repeat", "repeat_interleave", "setitem",
-    "split", "zeros",
+    "split", "tensor_split", "zeros",
 }  # fmt: skip
+Dimensions = dict[int, int | None]
+"""For a layer's result, by its name, the dimension that has its rows."""
+
+
+class PooledInput(PipelineError):
+    """The layers have computed on other values than the whole batch would give them."""
 
 
 class WholeBatch(Naming):
-    def __init__(self, batch: list[Any], constants: Iterable[Tensor], traces: Sequence[Trace]) -> None:
+    def __init__(
+        self, batch: list[Any], constants: Iterable[Tensor], traces: Sequence[Trace], dimensions: Dimensions
+    ) -> None:
         super().__init__(constants)
-        self._traces, self._rows = traces, sum(trace.rows for trace in traces)
+        self._traces, self._rows, self._dimensions = traces, sum(trace.rows for trace in traces), dimensions
+        self.alternatives: list[Dimensions] = []
+        """Where else the rows may lie, since the micro-batches' shapes fit in more than one way."""
+        self.ends_with_rows = False
+        self.opaque: list[tuple[Tensor, Tensor]] = []
+        """Each opaque term's value, and what it would be if it were the mean or sum that it was taken for."""
         self.terms: dict[int, tuple[Tensor, list[Partial]]] = {}
         """The sums and means of activations, as leaves of the graph."""
         self.other_leaves: list[Tensor] = []
         """The other activations that train. The micro-batches have had no gradient for them."""
         self._replaced: dict[int, tuple[Tensor, Tensor]] = {}
         self._returned: dict[int, tuple[Tensor, Tensor]] = {}
-        """Arguments that a layer has returned, with the results that stand for them from then on."""
+        """What a layer or a call in place has returned, with the tensor that stands for it from then on."""
         self.name_results(batch, "batch")
 
     def _records(self, name: int) -> list[Record]:
@@ -61,8 +78,9 @@ class WholeBatch(Naming):
         call = self._name_of_call(name, [tag for _, tag in inputs])
         result = self._run(func, name, args, kwargs, call, [leaf for leaf, _ in inputs])
         outputs = results_of(name, args, result)
+        mixes = any(rows.mixes(name, args, kwargs, source) for source in self._sources(inputs[:1]))
         made = [
-            self._settle(leaf, hash((call, place)), name, inputs, numbers_in(given), leaf is result)
+            self._settle(leaf, hash((call, place)), name, inputs, numbers_in(given), leaf is result, mixes)
             if isinstance(leaf, Tensor) and not isinstance(leaf, nn.Parameter)
             else leaf
             for place, leaf in enumerate(outputs)
@@ -84,36 +102,52 @@ class WholeBatch(Naming):
                 return placeholder_for(shape, records[0].dtype, records[0].device, lacking.origin)
         raise PipelineError(f"`{name}` needs {lacking.origin}")
 
+    def _sources(self, operands: Iterable[tuple[Tensor, Tag]]) -> list[rows.Source]:
+        return [
+            rows.Source(leaf.shape, rows.dimension(leaf.shape, own), tag.runs, own[0].shape)
+            for leaf, tag in operands
+            if leaf.ndim and rows.grows(leaf, own := self._records(tag.name))
+        ]
+
     def _settle(
-        self, result: Tensor, name: int, operation: str, inputs: list[tuple[Tensor, Tag]], numbers: Any, is_alone: bool
+        self,
+        result: Tensor,
+        name: int,
+        operation: str,
+        inputs: list[tuple[Tensor, Tag]],
+        numbers: Any,
+        is_alone: bool,
+        mixes: bool,
     ) -> Tensor:
         """Tag a call's result, and give it the values that the records have for it."""
-        records, tags = self._records(name), [tag for _, tag in inputs]
-        is_random, grows = bool(RANDOM.search(operation)), _grows(result, records)
-        with_rows = [(leaf, own) for leaf, tag in inputs if _grows(leaf, own := self._records(tag.name))]
-        is_drawn = grows and (is_random or operation in FROM_PYTHON)
+        records, tags, sources = self._records(name), [tag for _, tag in inputs], self._sources(inputs)
+        grows = bool(result.ndim) and rows.grows(result, records)
+        is_drawn = grows and (bool(RANDOM.search(operation)) or operation in FROM_PYTHON)
         takes_sizes = is_drawn or operation in _TAKING_SIZES or operation.startswith("new_")
-        differs = any(tag.is_global for tag in tags)
+        is_drawn = is_drawn and not (operation in FROM_PYTHON and not inputs and rows.counts_up(result, records))
+        differs = mixes or any(tag.is_global for tag in tags)
         differs |= not takes_sizes and any(record.numbers != numbers for record in records)
-        is_reduced = bool(with_rows and records) and not grows and not operation.startswith("new_")
-        is_ordered = all(tag.is_ordered for tag in tags)
-        if isinstance(result, Placeholder) and grows:
-            is_ordered &= all(_keeps_order(operation, *each, result, records) for each in with_rows)
+        is_reduced = bool(sources and records) and not grows and not operation.startswith("new_")
+        runs = rows.runs_after(operation, sources, result.shape, rows.dimension(result.shape, records)) if grows else 1
+        runs *= is_reduced or all(tag.runs for tag in tags)
         is_activation = operation == "randperm" or any(tag.is_activation for tag in tags)
-        tag = Tag(
-            name, self._scope, is_activation, is_global=differs or is_reduced, is_ordered=is_ordered or is_reduced
-        )
-        is_in_place = any(result is leaf for leaf, _ in inputs)
+        # Code takes the first row of a batch's tensor where all rows are alike.
+        is_pooled = mixes or (is_reduced and (is_activation or operation != "getitem"))
+        is_pooled |= any(tag.is_pooled for tag in tags)
+        tag = Tag(name, self._scope, is_activation, is_global=differs or is_reduced, is_pooled=is_pooled, runs=runs)
         if is_reduced and is_alone and not differs and (parts := _partials(records, inputs[0][0], result)):
             result = self._reduced(result, name, parts, is_activation and records[0].trains)
         elif operation == "randperm" and grows:  # Each micro-batch's indices are its own.
             result = placeholder_for(result.shape, result.dtype, result.device, "a permutation of each micro-batch")
-        elif grows and not differs and is_ordered and (is_drawn or isinstance(result, Placeholder)):
-            if not is_in_place:
-                result = self._joined(records, result.shape, f"the result of `{operation}`, which is too large to keep")
-            elif not isinstance(result, Placeholder) and all(record.value is not None for record in records):
-                result.detach().copy_(_concatenated(records, result.shape))
-        elif isinstance(result, Placeholder) and is_reduced:
+        elif grows and not differs and runs and (is_drawn or isinstance(result, Placeholder)):
+            joined = self._joined(records, result.shape, runs, f"the result of `{operation}`")
+            if not any(result is leaf for leaf, _ in inputs):
+                result = joined
+            elif isinstance(result, Placeholder) and not isinstance(joined, Placeholder):
+                self._returned[id(result)], self._tags[joined] = (result, joined), tag
+            elif not isinstance(joined, Placeholder):
+                result.detach().copy_(joined.detach())
+        elif isinstance(result, Placeholder) and (is_reduced or mixes):
             result.origin = f"`{operation}` over a tensor that is too large to keep"
         self._tags[result] = tag
         return result
@@ -129,12 +163,13 @@ class WholeBatch(Naming):
             self.other_leaves.append(leaf)
         return leaf.clone()
 
-    def _joined(self, records: list[Record], shape: Sequence[int], origin: str) -> Tensor:
+    def _joined(self, records: list[Record], shape: Sequence[int], runs: int, origin: str) -> Tensor:
         first = records[0]
-        if len(records) < len(self._traces) or any(record.value is None for record in records):
-            return placeholder_for(tuple(shape), first.dtype, first.device, origin)
-        if torch.Size(shape) != first.shape:
-            value = _concatenated(records, shape)
+        if not runs or len(records) < len(self._traces) or any(record.value is None for record in records):
+            cause = "is too large to keep" if runs else "has its rows in an unknown order"
+            return placeholder_for(tuple(shape), first.dtype, first.device, f"{origin}, which {cause}")
+        if torch.Size(shape) != first.shape or not first.shape.numel():
+            value = rows.concatenated(records, shape, runs)
         elif first.dtype.is_floating_point:  # It has no rows.
             shares = zip(records, self._traces, strict=True)
             value = sum(record.value * (trace.rows / self._rows) for record, trace in shares)  # type: ignore[operator,assignment,misc]
@@ -147,20 +182,40 @@ class WholeBatch(Naming):
     def resolve(self, value: Any) -> Any:
         """A tensor that no call of the step has made, such as noise from numpy, is what the micro-batches had."""
         value = self._latest(value)
-        if not isinstance(value, Tensor) or self._known(value) is not None:
+        if not isinstance(value, Tensor):
             return value
+        if (tag := self._known(value)) is not None:
+            return self._with_opaque_term(value, opaque(tag.name)) if torch.is_grad_enabled() else value
         if id(value) not in self._replaced:
             name = self._new_name("outside")
-            records, own = self._records(name), value
-            addresses = {record.origin.data_ptr() if record.origin is not None else None for record in records}
-            if records and (_grows(value, records) or len(addresses) > 1 or records[0].trains):
-                if records[0].partial and not value.ndim:
-                    own = self._scalar(name, records)
-                elif _grows(value, records) or records[0].trains:
-                    own = self._joined(records, value.shape, "a tensor from outside the step that is too large to keep")
+            own = self._from_outside(value, name)
             self._tags[own] = Tag(name, self._scope, is_activation=value.grad_fn is not None)
             self._replaced[id(value)] = value, own
         return self._replaced[id(value)][1]
+
+    def _from_outside(self, value: Tensor, name: int) -> Tensor:
+        if not (records := self._records(name)):
+            return value
+        origin = "a tensor from outside the step"
+        addresses = {record.origin.data_ptr() if record.origin is not None else None for record in records}
+        if records[0].partial and not value.ndim and (len(addresses) > 1 or records[0].trains):
+            return self._scalar(name, records)
+        if records[-1].source() is value and records[0].source() is not value:  # A layer keeps its latest one.
+            return self._with_rows(name, list(self._traces), [], origin)[0]
+        if records[0].trains or (rows.grows(value, records) and not rows.counts_up(value, records)):
+            return self._joined(records, value.shape, 1, origin)
+        return value
+
+    def _with_opaque_term(self, value: Tensor, name: int) -> Tensor:
+        if not (records := self._records(name)):
+            return value
+        if isinstance(value, Placeholder) or any(record.shape != value.shape for record in records):
+            raise PipelineError("an autograd function or a metric gives a result that is no mean over the rows")
+        parts = [record.partial for record in records if record.partial]
+        self.opaque.append((value.detach().clone(), combine(parts)))
+        term = self._reduced(value, name, parts, trains=True)
+        self._returned[id(value)], self._tags[term] = (value, term), Tag(name, self._scope, True, is_global=True)
+        return term
 
     def _latest(self, value: Any) -> Any:
         while id(value) in self._returned:
@@ -176,79 +231,80 @@ class WholeBatch(Naming):
         """Whether any micro-batch has made the call of this layer that comes next."""
         return any(hash((layer, self._seen[layer] + 1)) in trace.layers for trace in self._traces)
 
-    def call_layer(self, name: str, run: Callable[[], Any], arguments: Any) -> Any:
+    def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_recurrent: bool) -> Any:
+        with self.paused():
+            passed = [self._latest(leaf) for leaf in tree_leaves(arguments)]
+            given = [(leaf, self._known(leaf) or Tag(0)) for leaf in passed if isinstance(leaf, Tensor)]
+        if given and given[0][1].is_pooled:
+            raise PooledInput(f"a row of the input of {name} depends on rows of other micro-batches")
         call = self._enter_layer(name)
         having = [trace for trace in self._traces if call in trace.layers]
         first = having[0].layers[call]
         if first.is_traced:
-            result = run()
+            result, self.ends_with_rows = run(), bool(self._sources(given))
         else:
             with self.paused():
-                tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
                 has_rows = not first.given or first.given != outline(arguments)  # Not so an embedding of positions.
-                given = tensors if has_rows else None
-                leaves = [
-                    self._layer_result(hash((call, place)), name, having, given) if isinstance(leaf, Record) else leaf
-                    for place, leaf in enumerate(first.leaves)
-                ]
-                passed = [self._latest(leaf) for leaf in tree_leaves(arguments)]
-                for record, leaf in zip(first.leaves, leaves, strict=True):
-                    if isinstance(record, Record) and record.argument is not None:
-                        self._returned[id(passed[record.argument])] = passed[record.argument], leaf
+                sources, self.ends_with_rows = self._sources(given) if has_rows else None, False
+                leaves = self._other_leaves(name, [trace.layers[call] for trace in having], run)
+                for place, record in enumerate(first.leaves):
+                    if isinstance(record, Record):
+                        if is_recurrent and place and len(record.shape) == 3:  # A state is (layers, rows, features).
+                            self._dimensions[hash((call, place))] = 1
+                        leaves[place] = self._layer_result(hash((call, place)), name, having, sources)
+                        if record.argument is not None:
+                            self._returned[id(passed[record.argument])] = passed[record.argument], leaves[place]
                 result = tree_unflatten(leaves, first.structure)
         self._scope = call, "after"
         return result
 
-    def _layer_result(self, name: int, layer: str, having: list[Trace], given: list[Tensor] | None) -> Tensor:
+    def _other_leaves(self, layer: str, results: list[LayerResult], run: Callable[[], Any]) -> list[Any]:
+        """Of a layer's result, with its tensors still to be put in."""
+        if any(result.structure != results[0].structure for result in results):
+            raise PipelineError(f"{layer} returns other entries for each micro-batch")
+        leaves = list(results[0].leaves)
+        if any(leaf is OBJECT for leaf in leaves):  # Only the layer can make it. The records give its tensors' values.
+            made = tree_leaves(run())
+            leaves = [new if old is OBJECT else old for old, new in zip(leaves, made, strict=True)]
+        for place, leaf in enumerate(results[0].leaves):
+            if not isinstance(leaf, Record) and any(result.leaves[place] != leaf for result in results):
+                leaves[place] = placeholder_for((), torch.float32, torch.device("cpu"), _of_each(layer))
+        return leaves
+
+    def _layer_result(self, name: int, layer: str, having: list[Trace], sources: list[rows.Source] | None) -> Tensor:
         having = [trace for trace in having if name in trace.records]
-        records, is_complete = [trace.records[name] for trace in having], len(having) == len(self._traces)
-        if is_complete and all(record.partial for record in records):
+        records, runs = [trace.records[name] for trace in having], 1
+        first = records[0]
+        if len(having) == len(self._traces) and all(record.partial for record in records):
             result = self._scalar(name, records)
+        elif sources is None:
+            result = self._joined(records, first.shape, 1, f"the result of {layer}")
+        elif not (first.dtype.is_floating_point or any(record.shape for record in records)):  # Such as a count.
+            result = placeholder_for((), first.dtype, first.device, _of_each(layer))
         else:
-            shape = list(records[0].shape)
-            if given is not None and (dimension := self._dimension_of_rows(records, having, given)) is not None:
-                total = sum(record.shape[dimension] for record in records)
-                shape[dimension] = total * self._rows // sum(trace.rows for trace in having)
-            result = self._joined(records, shape, f"the result of {layer}, which is too large to keep")
-        self._tags[result] = Tag(name, is_activation=True)
+            result, runs = self._with_rows(name, having, sources, f"the result of {layer}")
+            self.ends_with_rows |= result.shape != first.shape
+        self._tags[result] = Tag(name, is_activation=True, runs=runs)
         return result
 
-    def _dimension_of_rows(self, records: list[Record], having: list[Trace], given: list[Tensor]) -> int | None:
-        """Micro-batches of different sizes show it. Else the rows are where the layer got them, or as early as fits."""
-        shape, rows = records[0].shape, having[0].rows
+    def _with_rows(self, name: int, having: list[Trace], sources: list[rows.Source], origin: str) -> tuple[Tensor, int]:
+        """What a layer has made, and its `Tag.runs`."""
+        records, counts = [trace.records[name] for trace in having], [trace.rows for trace in having]
+        shape, runs = list(records[0].shape), 1
         if any(len(record.shape) != len(shape) for record in records):
             raise PipelineError("a layer's result has other dimensions for each micro-batch")
-        differing = [dim for dim in range(len(shape)) if len({record.shape[dim] for record in records}) > 1]
-        if differing or len({trace.rows for trace in having}) > 1:
-            return next(iter(differing), None)
-        for tensor in given:
-            own = self._records((self._known(tensor) or Tag(0)).name)
-            if _grows(tensor, own) and shape[: (dim := _dimension(tensor.shape, own)) + 1] == own[0].shape[: dim + 1]:
-                return dim
-        return shape.index(rows) if rows in shape else 0 if shape and shape[0] % rows == 0 else None
+        possible = rows.possible_dimensions([record.shape for record in records], counts, sources)
+        known = self._dimensions.get(name, possible[0])
+        dim = known if known in possible else possible[0]
+        self.alternatives += [{name: other} for other in possible if other != dim]
+        if dim is not None:
+            shape[dim] = sum(record.shape[dim] for record in records) * self._rows // sum(counts)
+            runs = rows.runs_after("layer", sources[:1], shape, dim)
+        return self._joined(records, shape, runs, origin), runs
 
 
-def _grows(tensor: Tensor, records: list[Record]) -> bool:
-    """Whether the micro-batches' tensors are parts of this one."""
-    if not records or all(record.shape == tensor.shape for record in records):
-        return False
-    return tensor.numel() == sum(record.shape.numel() for record in records)
-
-
-def _dimension(shape: Sequence[int], records: list[Record]) -> int:
-    """Along which the parts lie. A micro-batch of one row may have lost it by `squeeze`."""
-    parts = [record.shape for record in records if len(record.shape) == len(shape)]
-    return next((dim for dim, size in enumerate(shape) if any(part[dim] != size for part in parts)), 0)
-
-
-def _concatenated(records: list[Record], shape: Sequence[int]) -> Tensor:
-    ahead = torch.Size(shape[: _dimension(shape, records)]).numel()
-    return torch.cat([record.value.reshape(ahead, -1) for record in records], 1).view(shape)  # type: ignore[union-attr]
-
-
-def _keeps_order(operation: str, before: Tensor, parts: list[Record], after: Tensor, records: list[Record]) -> bool:
-    old, new = _dimension(before.shape, parts), _dimension(after.shape, records)
-    return before.shape[old] == after.shape[new] or (old == 0 and operation in _RESHAPING)
+def _of_each(layer: str) -> str:
+    return f"a value that {layer} returns for each micro-batch"
 
 
 def _partials(records: list[Record], reduced: Tensor, result: Tensor) -> list[Partial]:
