@@ -199,5 +199,6 @@ def run_line(line, folder):
         if not line.startswith(ELSEWHERE)
     ),
 )
+@pytest.mark.exhaustive
 def test_a_command_runs(line, workplace):
     assert "Traceback" not in run_line(line, workplace)

@@ -17,18 +17,21 @@ def before_and_after(output):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gan(tmp_path):
     before, after = before_and_after(python(EXAMPLES / "gan.py", cwd=tmp_path))
     assert before < 0.5 and after == pytest.approx(2, abs=0.5)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lora(tmp_path):
     before, after = before_and_after(python(EXAMPLES / "lora.py", cwd=tmp_path))
     assert after < before - 0.3
     assert all("lora_" in name for name in torch.load(tmp_path / "checkpoints/adapter.ckpt")["state_dict"])
 
 
+@pytest.mark.slow
 def test_gradient_callback(tmp_path):
     ranks = torch.cuda.device_count() or 2
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]

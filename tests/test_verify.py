@@ -137,6 +137,7 @@ class Faulty(Regressor):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_commands_status_says_whether_the_runs_agree(tmp_path):
     command = ["-m", "dszero", "verify", "strategy.stage=3", "trainer.devices=2"]
     assert finished(*command, cwd=tmp_path).count("The runs agree.") == 1

@@ -49,6 +49,7 @@ def test_inspect_and_convert(on_ranks, format, tmp_path, capsys):
 
 
 @pytest.mark.ranks
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_torch_reads_the_sharded_format_by_parameter_name(tmp_path):
     model = fit(3, None, saving("sharded"))
     model.trainer.save_checkpoint(tmp_path / "a.ckpt")
@@ -92,6 +93,7 @@ def train_with_the_stock_strategy(stage, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:When saving the DeepSpeed Stage 3 checkpoint")
 def test_a_project_on_the_stock_strategy_moves_over(on_ranks, tmp_path):
     expected = on_ranks(2, train, DDP)[0][:3]
     stock_ranks = Ranks(2)  # That strategy changes the process for good.

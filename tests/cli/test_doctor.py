@@ -43,6 +43,7 @@ def test_each_failure_comes_with_its_fix(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(400)
+@pytest.mark.exhaustive
 def test_each_feature_trains_as_ddp_does(tmp_path):
     output = python("-m", "dszero", "doctor", "--train", cwd=tmp_path, seconds=300)
     results = dict(re.findall(r"^\| (.+?) +\| (ok|skip|FAIL) ", output, re.MULTILINE))

@@ -112,6 +112,7 @@ def test_a_text_file_as_people_save_it_reads_like_a_clean_one(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
+@pytest.mark.exhaustive
 def test_a_wheel_fine_tunes_a_real_model_outside_the_checkout(tmp_path):
     python("-m", "build", "--outdir", tmp_path / "dist", ROOT, cwd=tmp_path, seconds=300)
     (wheel,) = tmp_path.glob("dist/*.whl")

@@ -19,6 +19,7 @@ def test_equal_blocks_compile_once_and_logging_breaks_no_graph(stage):
 
 @pytest.mark.ranks
 @sharded_stages
+@pytest.mark.quick
 def test_deepcompile_on_one_graph(stage):
     report = assert_trains_as_eager_ddp(stage, DEEP)
     assert (report["graphs"], report["breaks"]) == (1, 0)

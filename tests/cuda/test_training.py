@@ -196,6 +196,7 @@ def fail_beside_a_stuck_kernel():
     fit(2, Stuck())
 
 
+@pytest.mark.slow
 def test_a_rank_whose_gpu_is_stuck_ends_instead_of_hanging_in_teardown():
     with (
         pytest.raises(RankFailure, match="Rank 0: The process died"),
@@ -213,6 +214,7 @@ def test_a_rank_whose_gpu_is_stuck_ends_instead_of_hanging_in_teardown():
         if "compile" not in each.settings and not any("Builder" in need for need in each.needs)
     ],
 )
+@pytest.mark.slow
 def test_the_doctors_features_agree_with_ddp(name, tmp_path):
     feature, flags = doctor_ranks.features(True, tmp_path)[name], {"accelerator": "cuda", "devices": 2}
     agrees, detail = doctor_ranks._compare(feature, flags, tmp_path / "a.ckpt")

@@ -17,24 +17,23 @@ PLANTED = "ValueError: the planted fault"
 slow = pytest.mark.slow
 
 
+@slow
 @pytest.mark.parametrize(
     ("fault", "rank", "phrases"),
     [
         ("raises", 1, ["RankError: Rank 1 failed first", PLANTED]),
-        pytest.param("raises", 0, [PLANTED], marks=slow),
-        pytest.param("saving", 1, [PLANTED, "Cannot save after this error"], marks=slow),
-        pytest.param("unheard", 1, ["ending rank 0. Rank 1 failed first", PLANTED], marks=slow),
-        pytest.param("killed", 1, ["Local rank 1 was killed by SIGKILL"], marks=slow),
-        pytest.param("killed-with-workers", 1, ["RankError: Local rank 1 was killed"], marks=slow),
-        pytest.param("after-a-caught-error", 1, [PLANTED], marks=slow),
-        pytest.param("killed", 0, [], marks=slow),
-        pytest.param("before", 1, [PLANTED, "Local rank 1 ended with status 1"], marks=slow),
-        pytest.param("after", 1, [PLANTED, "Local rank 1 ended with status 1"], marks=slow),
-        pytest.param(
-            "stuck", 1, ["until the timeout", "rank 1 is in go_wrong (faulty.py", "Likely causes"], marks=slow
-        ),
-        pytest.param("parts", 1, ["rank 1 uses back.weight, back.bias, while another rank uses temp"], marks=slow),
-        pytest.param("frozen", 1, ["until the timeout", "Likely causes"], marks=slow),
+        ("raises", 0, [PLANTED]),
+        ("saving", 1, [PLANTED, "Cannot save after this error"]),
+        ("unheard", 1, ["ending rank 0. Rank 1 failed first", PLANTED]),
+        ("killed", 1, ["Local rank 1 was killed by SIGKILL"]),
+        ("killed-with-workers", 1, ["RankError: Local rank 1 was killed"]),
+        ("after-a-caught-error", 1, [PLANTED]),
+        ("killed", 0, []),
+        ("before", 1, [PLANTED, "Local rank 1 ended with status 1"]),
+        ("after", 1, [PLANTED, "Local rank 1 ended with status 1"]),
+        ("stuck", 1, ["until the timeout", "rank 1 is in go_wrong (faulty.py", "Likely causes"]),
+        ("parts", 1, ["rank 1 uses back.weight, back.bias, while another rank uses temp"]),
+        ("frozen", 1, ["until the timeout", "Likely causes"]),
     ],
 )
 def test_the_job_ends_soon_with_the_first_cause_and_no_orphan(fault, rank, phrases, tmp_path):
@@ -53,6 +52,7 @@ def test_sigterm_to_one_rank_ends_the_job_with_143(fault, rank, tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_sigterm_ends_an_evaluation_too(tmp_path):
     with started(sys.executable, SCRIPT, "sigterm-in-test", 1, cwd=tmp_path) as job:
         assert job.status() == 143 and "Traceback" not in job.output, job.output

@@ -12,6 +12,7 @@ def from_the_command_line(*arguments):
     return LightningCLI(Net, args=list(arguments), run=False, seed_everything_default=False)
 
 
+@pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
 def test_lightning_cli_takes_the_name_or_the_class_with_nested_arguments(tmp_path):
     assert from_the_command_line("--trainer.strategy=dszero").trainer.strategy.settings.stage == 2
     nested = ["stage=3", "offload.optimizer=cpu", "checkpoint.format=sharded", "timeout=60"]
@@ -41,6 +42,7 @@ LightningCLI(Regressor, Sums)
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_lightning_cli_trains_on_two_ranks(tmp_path):
     (tmp_path / "cli.py").write_text(CLI)
     options = ["--trainer.strategy=DSZeroStrategy", "--trainer.strategy.stage=3", "--trainer.devices=2"]

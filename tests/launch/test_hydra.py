@@ -84,6 +84,7 @@ def test_hydras_own_options(option, phrase, capsys, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_project_adopts_dszero_with_one_override(tmp_path):
     outputs = [finished(PROJECT / "train.py", *each, cwd=tmp_path) for each in ([], ["+dszero/strategy=stage_3"])]
     assert "ZeRO stage 3" in outputs[1]
@@ -113,6 +114,7 @@ def test_each_job_of_a_sweep_has_its_own_ranks_port_and_folder(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_failed_job_leaves_nothing_behind_and_the_sweep_goes_on(tmp_path):
     overrides = ["+dszero/strategy=stage_3", "fails=1,0,9,-1", "hydra.sweep.dir=sweep"]
     output = finished(SWEPT, "-m", "--config-name=swept", *overrides, cwd=tmp_path, status=1)
@@ -122,6 +124,7 @@ def test_a_failed_job_leaves_nothing_behind_and_the_sweep_goes_on(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_optuna_gets_each_jobs_metric(tmp_path):
     overrides = [
         "hydra/sweeper=optuna",

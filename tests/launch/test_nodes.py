@@ -50,6 +50,7 @@ def unbroken(tmp_path_factory):
     return weights(folder, "outputs/*/*")
 
 
+@pytest.mark.exhaustive
 def test_two_torchrun_agents_write_one_sharded_checkpoint(unbroken, tmp_path):
     options = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = ["-m", "dszero", "train", *SMALL, *SHARDED, "trainer.devices=1", "trainer.num_nodes=2"]
@@ -92,6 +93,7 @@ wait "${tasks[1]}" && exit $first
 """
 
 
+@pytest.mark.exhaustive
 def test_the_slurm_script_requeues_on_a_signal_and_ends_as_the_unbroken_run(unbroken, tmp_path):
     for name, script in {"srun": SRUN, "scontrol": '#!/bin/sh\necho "$@" >> scontrol.log'}.items():
         (tmp_path / name).write_text(script)

@@ -193,6 +193,7 @@ def test_more_swap_files_than_the_soft_limit_of_open_files(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.exhaustive
 def test_a_build_announces_itself_and_a_stale_lock_does_not_stop_it(tmp_path):
     (tmp_path / "cpu_adam").mkdir(), (tmp_path / "cpu_adam" / "lock").touch()
     code = "import torch, dszero.engine.native as n; n.load_op('CPUAdamBuilder', torch.device('cpu')).adam_update"

@@ -38,6 +38,7 @@ def test_a_model_from_configure_model_is_built_in_pieces(axis, stage):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("axis", ["expert", "tensor", "sequence"])
+@pytest.mark.slow
 def test_a_block_that_the_user_has_compiled(axis, stage):
     def make():
         torch.compiler.reset()
@@ -50,6 +51,7 @@ def test_a_block_that_the_user_has_compiled(axis, stage):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("axis", ["tensor", "sequence"])
+@pytest.mark.filterwarnings("ignore:You are using the `dataloader_iter` step flavor")
 def test_steps_that_neither_axis_can_take(axis):
     class Fetching(Decoder):
         def training_step(self, dataloader_iter):

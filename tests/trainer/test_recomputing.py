@@ -45,6 +45,7 @@ def test_a_hugging_face_decoder_with_its_cache_on():
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("context_trains", [False, True])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_cache_with_content_still_counts(context_trains):
     class Continuing(Decoder):
         def training_step(self, batch):

@@ -19,6 +19,7 @@ import torch
 from dszero.cli.doctor_ranks import CAUSE, features
 from dszero.cli.terminal import printable
 from dszero.engine import native
+from dszero.trainer.launch.failures import LOST_CONTACT
 
 SECONDS = 240
 """For all features, so that the command ends within 5 minutes."""
@@ -120,5 +121,6 @@ def _cause(logs: list[Path], ranks: list["subprocess.Popen[bytes]"]) -> str:
             if process.wait(1) < 0:
                 return f"rank {rank} was killed by signal {-process.returncode}"
     lines = [line for log in logs for line in log.read_text(errors="replace").splitlines() if line.strip()]
-    errors = sorted((line for line in lines if line.startswith(CAUSE)), key=lambda line: "RankError" in line)
+    errors = [line for line in lines if line.startswith(CAUSE)]
+    errors.sort(key=lambda line: "RankError" in line or bool(LOST_CONTACT.search(line)))  # These follow the cause.
     return [*errors, *lines[-1:], "a rank ended with no message"][0].removeprefix(CAUSE)[:300]

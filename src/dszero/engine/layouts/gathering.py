@@ -226,7 +226,7 @@ def _skip_backward_hooks_if_functional(module: nn.Module) -> None:
         def apply(tensor: Tensor) -> Tensor:
             return tensor if _is_functional(module) else function.apply(tensor)
 
-        return type(function.__name__, (), {"apply": staticmethod(apply)})
+        return type(function.__name__, (), {"apply": staticmethod(torch.compiler.disable(apply))})
 
     for name in vars(module).keys() & {"pre_bwd_fn", "post_bwd_fn"}:
         vars(module)[name] = optional(vars(module)[name])

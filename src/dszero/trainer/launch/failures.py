@@ -28,7 +28,7 @@ T = TypeVar("T")
 SECONDS_TO_NOTICE = 12
 """How long a main thread has to meet another rank's failure by itself, and so to run its hooks."""
 
-_LOST_CONTACT = re.compile(r"gloo.*(Connection (closed|reset)|Broken pipe|[Tt]ime(d )?out|Socket closed|closure)", re.S)
+LOST_CONTACT = re.compile(r"gloo.*(Connection (closed|reset)|Broken pipe|[Tt]ime(d )?out|Socket closed|closure)", re.S)
 _TIMED_OUT = re.compile(r"[Tt]imed? ?out")
 _LIBRARIES = (*site.getsitepackages(), sysconfig.get_path("stdlib"), str(Path(dszero.errors.__file__).parent), "<")
 _WHY_STUCK = (
@@ -149,7 +149,7 @@ def end_process(reason: str | None, status: int = 1) -> NoReturn:
 
 def _is_lost_contact(error: BaseException) -> bool:
     is_torchs = isinstance(error, RuntimeError) and not isinstance(error, RankError)
-    return is_torchs and dist.is_initialized() and bool(_LOST_CONTACT.search(str(error)))
+    return is_torchs and dist.is_initialized() and bool(LOST_CONTACT.search(str(error)))
 
 
 def _place(frames: traceback.StackSummary) -> str:
