@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import dszero
+from dszero.frontends.trainer import stepper
 from dszero.recipes import GPT, TextData
-from dszero.trainer import stepper
 from tests.support.processes import finished
 from tests.support.ranks import devices
 from tests.support.training import Net, dataset, every_stage, hooks

@@ -13,10 +13,10 @@ from dszero.errors import (
     RankError,
     ShardError,
 )
+from dszero.frontends.trainer import registry
+from dszero.frontends.trainer.strategy import DSZeroStrategy
+from dszero.planning.planner import plan
 from dszero.tensors import gathered, offloaded
-from dszero.trainer import registry
-from dszero.trainer.planning.planner import plan
-from dszero.trainer.strategy import DSZeroStrategy
 from dszero.verification.report import Verification
 from dszero.verification.verify import verify
 from dszero_configs.schema import (

@@ -15,15 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.engine import keepers, parking, partition, ranks
-from dszero.engine import norms as _norms
-from dszero.engine import sharded_tensor as _sharded
-from dszero.engine.gradients import set_gradient
-from dszero.engine.sharded_tensor import ShardedTensor
-from dszero.engine.split import covers
-from dszero.engine.twin import is_by_element
-from dszero.engine.view import ShardView, view_of
+from dszero.distributed import ranks
 from dszero.errors import ShardError, nearest
+from dszero.state import norms as _norms
+from dszero.state import offloading
+from dszero.state import sharded_tensor as _sharded
+from dszero.state.flat_shard import covers
+from dszero.state.gradients import set_gradient
+from dszero.state.params import owners, zero3
+from dszero.state.sharded_tensor import ShardedTensor
+from dszero.state.view import ShardView, view_of
+from dszero.zero.optim.proxy import is_per_element
 
 __all__ = [
     "ShardedTensor", "gathered", "held", "local_slice", "norm", "norms", "offloaded", "read", "shape", "shard",
@@ -42,9 +44,9 @@ def read(param: Tensor, what: str = "weight", local: bool = False, *, optimizer:
     if view and not local:
         view.send_local_writes()
     value = _find(view, param, what, optimizer)
-    if not is_by_element(what, value, shape(param)):
+    if not is_per_element(what, value, shape(param)):
         return value.clone() if isinstance(value, Tensor) else value
-    part = _sharded.local(_cut(view, param, value)).reshape(-1) if local else _sharded.whole(value)
+    part = _sharded.local(_cut(view, param, value)).reshape(-1) if local else _sharded.full_tensor(value)
     return part.detach().to(
         torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype, copy=True
     )
@@ -57,7 +59,7 @@ def write(param: Tensor, what: str, value: Any, local: bool = False, *, optimize
     """
     view = view_of(param)
     current = _find(view, param, what, optimizer)
-    if what not in ("weight", "grad") and not is_by_element(what, current, shape(param)):
+    if what not in ("weight", "grad") and not is_per_element(what, current, shape(param)):
         state = _state(view, param, what, optimizer)
         state[what] = torch.as_tensor(value).to(current, copy=True) if isinstance(current, Tensor) else value
         return
@@ -75,7 +77,7 @@ def write(param: Tensor, what: str, value: Any, local: bool = False, *, optimize
         (param.data if what == "weight" else current).copy_(value.detach().view(shape(param)))
         return
     value = ShardedTensor(value.detach(), view.split_of(param), shape(param)) if local else value.detach()
-    for target in view.homes_of_weight(param) if what == "weight" else [current]:
+    for target in view.storages_of_weight(param) if what == "weight" else [current]:
         view.assign(target, value)
     if not local:
         view.send_local_writes()
@@ -113,7 +115,7 @@ def sharded(param: Tensor, what: str = "weight", *, optimizer: Optimizer | None 
     """
     view = view_of(param)
     value = _find(view, param, what, optimizer)
-    return _cut(view, param, value) if is_by_element(what, value, shape(param)) else value
+    return _cut(view, param, value) if is_per_element(what, value, shape(param)) else value
 
 
 def shard(value: Tensor, like: Tensor) -> Tensor:
@@ -135,7 +137,7 @@ def held(tensor: Tensor) -> Tensor:
 
 def shape(param: Tensor) -> torch.Size:
     """The parameter's true shape. At stage 3, `param.shape` is `(0,)` outside its module's forward."""
-    return partition.shape_of(param)
+    return zero3.shape_of(param)
 
 
 def local_slice(param: Tensor) -> slice:
@@ -150,7 +152,7 @@ def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str,
     view = view_of(params[0]) if params else None
     states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
     kinds: dict[str, list[Any]] = {
-        "weights": [keepers.stored(param) for param in params],
+        "weights": [owners.stored(param) for param in params],
         "gradients": [param.grad for param in params],
         "optimizer": [*states, *(view.masters.values() if view else ())],
     }
@@ -184,12 +186,12 @@ def offloaded(trainer: Any, include: str | Iterable[str] = ("optimizer", "master
     `include` names any of "optimizer", "master", "gradients" and "weights". Without its weights the module cannot run.
     """
     kinds = [include] if isinstance(include, str) else list(include)
-    if unknown := [kind for kind in kinds if kind not in parking.KINDS]:
-        raise ValueError(f"Cannot offload {unknown[0]!r}. Choose from {', '.join(parking.KINDS)}.")
+    if unknown := [kind for kind in kinds if kind not in offloading.KINDS]:
+        raise ValueError(f"Cannot offload {unknown[0]!r}. Choose from {', '.join(offloading.KINDS)}.")
     view = getattr(trainer.strategy, "shard_view", None)
     if view is None:
         raise ShardError("dszero.offloaded needs a Trainer that is running with the dszero strategy.")
-    with parking.parked(view, kinds):
+    with offloading.offloaded_kinds(view, kinds):
         yield
 
 
@@ -205,8 +207,8 @@ def _cut(view: ShardView | None, param: Tensor, value: Tensor) -> Tensor:
     split = view.split_of(param)
     if isinstance(value, ShardedTensor):
         recut = value.split != split and covers(value.split, split)
-        return ShardedTensor(_sharded.local_part(value, split), split, value.shape) if recut else value
-    return ShardedTensor(_sharded.local_part(value.to_dense(), split), split, value.shape)
+        return ShardedTensor(_sharded.local_shard(value, split), split, value.shape) if recut else value
+    return ShardedTensor(_sharded.local_shard(value.to_dense(), split), split, value.shape)
 
 
 def _find(view: ShardView | None, param: Tensor, what: str, optimizer: Optimizer | None) -> Any:

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 import dszero
 from dszero.callbacks import GradientMonitor, ShardedEMA
+from dszero.checkpoint.manager import Checkpoints
 from dszero.recipes import GPT
-from dszero.trainer.checkpointing import Checkpoints
 from tests.support.training import device, fit, hooks
 
 SIZES = {"12M": {"layers": 7, "width": 376, "heads": 4}, "120M": {"layers": 12, "width": 912, "heads": 4}}

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import dszero
-from dszero.engine.runtime import import_deepspeed
+from dszero.zero.runtime import import_deepspeed
 from tests.benchmarks.measures import now, on_gpu, seconds
 from tests.benchmarks.planning import Llama, Mixtral
 from tests.support.training import ALONE, device, fit, hooks

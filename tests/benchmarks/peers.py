@@ -15,8 +15,8 @@ from torch.distributed.fsdp import fully_shard
 
 import dszero
 from dszero.config.resolve import Facts, resolve
-from dszero.engine.runtime import import_deepspeed
 from dszero.recipes.gpt import Block
+from dszero.zero.runtime import import_deepspeed
 from tests.benchmarks.measures import Peak, is_emulated, now, on_gpu
 from tests.support.ranks import devices
 from tests.support.training import QUIET, device, hooks

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import dszero
-from dszero.engine.runtime import starting
 from dszero.recipes import GPT
+from dszero.zero.runtime import starting
 from tests.benchmarks.measures import SIZES, now, on_gpu, seconds
 from tests.support.memory import LiveBytes
 from tests.support.training import device, hooks, trainer_for

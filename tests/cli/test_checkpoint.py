@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import dszero
 from dszero.callbacks import ShardedEMA
 from dszero.checkpoint import export
-from dszero.engine import runtime
+from dszero.zero import runtime
 from tests.checkpoint.test_resume import Counting, saving, train
 from tests.support.commands import dszero_here
 from tests.support.ranks import Ranks, devices

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dszero
 from dszero.callbacks import CompileMonitor, ShardedEMA
-from dszero.engine.compile import toolchain
+from dszero.parallel.compile import toolchain
 from tests.support.compiled import DEEP, TORCH, Model, assert_trains_as_eager_ddp
 from tests.support.decoders import Decoder, collate, texts, tiny
 from tests.support.pipelines import fit_as

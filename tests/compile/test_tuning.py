@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dszero.callbacks import ShardedEMA
-from dszero.engine.compile.partitioned import PartitionedCompiledEngine
+from dszero.parallel.compile.deepcompile_stage3 import PartitionedCompiledEngine
 from tests.support.compiled import DEEP, assert_trains_as_eager_ddp
 from tests.support.training import device
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dszero
-from dszero.config.cuts import even_bounds, stage_bounds
+from dszero.config.pipeline import even_bounds, stage_bounds
 
 
 @given(st.lists(st.integers(0, 50), min_size=2, max_size=9), st.data())

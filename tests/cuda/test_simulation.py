@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from dszero.engine import ranks
+from dszero.distributed import ranks
 from tests.support.cuda import expecting, gpu
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.simulated_cuda]

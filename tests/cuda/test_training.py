@@ -12,7 +12,7 @@ from torch import nn
 
 import dszero
 from dszero.cli import doctor_ranks
-from dszero.trainer.launch import failures
+from dszero.launch import failures
 from tests.support import cuda
 from tests.support.pipelines import Chain, Stack, assert_trains_as_one_device, fit_as, piped
 from tests.support.ranks import RankFailure, Ranks
@@ -189,7 +189,7 @@ def fail_beside_a_stuck_kernel():
             if dist.get_rank() == 1:
                 raise ValueError("planted")
             cuda.gpu.is_stuck = True  # Its next collective has been launched, and rank 1 will never join it.
-            failures.Watch.current.has_ended.wait()
+            failures.Heartbeat.current.has_ended.wait()
             raise dszero.RankError("Rank 1 failed first")
 
     failures.SECONDS_TO_NOTICE = 6

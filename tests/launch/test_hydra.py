@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
 import dszero
-from dszero.trainer.launch.hydra_job import _literal
+from dszero.launch.hydra_job import _literal
 from dszero_configs import callback_schema
 from tests.support.commands import dszero_here, python
 from tests.support.processes import ROOT, finished

@@ -12,7 +12,7 @@ from torch import nn
 
 import dszero
 from dszero.callbacks import GradientMonitor, ShardedEMA
-from dszero.engine.offload.swap import folder_problem
+from dszero.zero.offload.swap import folder_problem
 from tests.support import parallel
 from tests.support.commands import python
 from tests.support.training import (
@@ -39,7 +39,7 @@ def native_ops(tmp_path_factory):
     """A first build takes minutes, far longer than ranks get for a test, so it has a process and a limit of its own."""
     device = "torch.device('cuda' if torch.cuda.is_available() else 'cpu')"
     builds = (f"load_op({name!r}, {device})" for name in ("CPUAdamBuilder", "AsyncIOBuilder"))
-    code = "; ".join(["import torch", "from dszero.engine.native import load_op", *builds])
+    code = "; ".join(["import torch", "from dszero.zero.native import load_op", *builds])
     python("-c", code, cwd=tmp_path_factory.mktemp("build"), seconds=1500)
 
 
@@ -196,7 +196,7 @@ def test_more_swap_files_than_the_soft_limit_of_open_files(tmp_path):
 @pytest.mark.exhaustive
 def test_a_build_announces_itself_and_a_stale_lock_does_not_stop_it(tmp_path):
     (tmp_path / "cpu_adam").mkdir(), (tmp_path / "cpu_adam" / "lock").touch()
-    code = "import torch, dszero.engine.native as n; n.load_op('CPUAdamBuilder', torch.device('cpu')).adam_update"
+    code = "import torch, dszero.zero.native as n; n.load_op('CPUAdamBuilder', torch.device('cpu')).adam_update"
     output = python("-c", code, cwd=tmp_path, env={"TORCH_EXTENSIONS_DIR": str(tmp_path)}, seconds=600)
     assert "dszero: building DeepSpeed's cpu_adam op" in output
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import dszero
 from dszero.callbacks import GradientMonitor
-from dszero.engine.sequence import exchange
+from dszero.parallel.sequence import collectives
 from tests.support import parallel
 from tests.support.decoders import Decoder, tiny
 from tests.support.parallel import Fused, batches, llama, loader
@@ -142,8 +142,8 @@ def test_blocks_and_the_head_see_a_part_and_logits_that_nobody_reads_are_not_joi
     for module in (model.model.model.layers[1].mlp, model.model.lm_head):
         module.register_forward_hook(lambda _, args, __: lengths.add(args[0].shape[1]))
     with pytest.MonkeyPatch.context() as patch:
-        gather = exchange._gather
-        patch.setattr(exchange, "_gather", lambda part, group: joined.append(part.shape[-1]) or gather(part, group))
+        gather = collectives._gather
+        patch.setattr(collectives, "_gather", lambda part, group: joined.append(part.shape[-1]) or gather(part, group))
         train(stage, model)
     assert (lengths, set(joined)) == ({4, 6, 8}, {32})
 

@@ -14,7 +14,7 @@ import torchmetrics
 from torch import nn
 
 import dszero
-from dszero.trainer.pipeline import tracing
+from dszero.frontends.trainer.micro_batches import tracing
 from tests.support.pipelines import (
     Stack,
     assert_trains_as_one_device,

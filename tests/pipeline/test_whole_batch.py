@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import default_collate
 
 import dszero
-from dszero.trainer.pipeline import tracing
+from dszero.frontends.trainer.micro_batches import tracing
 from tests.support.pipelines import Block, Stack, fit_as, loader_of, needs_a_device_a_rank, piped, trainer_of
 from tests.support.training import ALONE, WIDTH, WORDS, assert_close, dataset
 

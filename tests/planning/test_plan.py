@@ -16,8 +16,8 @@ from torchmetrics import MeanMetric
 import dszero
 from dszero.config.estimates import Activations, Choice, Machine, Profile, choices, estimate
 from dszero.config.memory import StateBytes, format_bytes, parse_bytes
-from dszero.engine import capacity
 from dszero.recipes import GPT
+from dszero.zero import capacity
 from tests.benchmarks.planning import predicted_and_measured
 from tests.support.commands import dszero_here
 from tests.support.decoders import tiny

@@ -6,7 +6,7 @@ import importlib
 import torch
 import torch._dynamo
 
-from dszero.engine.runtime import import_deepspeed
+from dszero.zero.runtime import import_deepspeed
 
 if not torch.cuda.device_count():  # On a GPU these may start CUDA, which does not survive a fork.
     import_deepspeed(torch.device("cpu"))

@@ -16,7 +16,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from dszero.engine.runtime import import_deepspeed
+from dszero.zero.runtime import import_deepspeed
 from tests.support import cuda
 
 SECONDS_A_CALL = 120

@@ -14,7 +14,7 @@ from lightning.pytorch.utilities.model_summary import summarize
 from torch.utils.data import DataLoader
 
 import dszero
-from dszero.engine import capacity
+from dszero.zero import capacity
 from tests.support.training import (
     DDP,
     Net,

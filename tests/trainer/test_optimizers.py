@@ -11,7 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import optim
 
 import dszero
-from dszero.engine import capacity, optimizers
+from dszero.state import elementwise
+from dszero.zero import capacity
 from tests.support import parallel
 from tests.support.decoders import Decoder, tiny
 from tests.support.pipelines import Chain, assert_trains_as_one_device, needs_a_device_a_rank, piped
@@ -153,7 +154,7 @@ def test_element_wise_optimizers_step_slices(stage, name):
     assert held_share(actual) < 0.7
     (optimizer,), weight = expected.trainer.optimizers, expected.embed.weight
     kept = [each for each in optimizer.state[weight].values() if each.shape == weight.shape]
-    assert optimizers.slots(optimizer)[weight] == len(kept)
+    assert elementwise.slots(optimizer)[weight] == len(kept)
 
 
 @pytest.mark.ranks
@@ -283,4 +284,4 @@ def test_only_an_unchanged_known_class_counts_as_element_wise():
     params = [torch.zeros(1, requires_grad=True)]
     optim.lr_scheduler.StepLR(scheduled := Preset(params), 1)
     candidates = [scheduled, Rescaling(params), Momentum(params), patched(params)]
-    assert [optimizers.is_elementwise(each, "auto") for each in candidates] == [True, False, False, False]
+    assert [elementwise.is_elementwise(each, "auto") for each in candidates] == [True, False, False, False]

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import dszero
-from dszero.engine.blocks import repeated_blocks
 from dszero.recipes import GPT
+from dszero.utils.modules import repeated_blocks
 from tests.support.decoders import Decoder, collate, texts, tiny
 from tests.support.pipelines import Block, Stack, fit_as
 from tests.support.training import DDP, WIDTH, assert_close, assert_trains_as, every_stage, fit

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 import dszero
-from dszero.engine import capacity
+from dszero.zero import capacity
 from tests.support.training import DDP, Net, assert_close, fit, loader, sharded_stages, trainer_for
 from tests.trainer.test_optimizers import Optimized
 from tests.trainer.test_parity import Scheduled

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from dszero.engine import ranks
+from dszero.distributed import ranks
 
 
 class BackgroundSave:

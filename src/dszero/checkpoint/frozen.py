@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dszero.engine import ranks
-from dszero.engine.checksum import checksum
-from dszero.engine.sharded_tensor import ShardedTensor, in_own_order
-from dszero.engine.view import ShardView
+from dszero.distributed import ranks
 from dszero.errors import CheckpointError, some
+from dszero.state.sharded_tensor import ShardedTensor, in_own_order
+from dszero.state.view import ShardView
+from dszero.utils.checksum import checksum
 
 Fingerprint = tuple[str, int]
 """The type in which a weight was read, and a checksum of its bits."""
@@ -22,7 +22,7 @@ def fingerprints(view: ShardView, dtypes: Mapping[str, torch.dtype]) -> dict[str
     """Of the named weights, each read in the given type. They are the same under any layout. Every rank must call."""
     params = dict(view.module.named_parameters(remove_duplicate=False))
     sums = [_checksum(in_own_order(view.weight(params[name])), dtype) for name, dtype in dtypes.items()]
-    totals = [sum(parts) % 2**63 for parts in zip(*ranks.from_all(sums), strict=True)]
+    totals = [sum(parts) % 2**63 for parts in zip(*ranks.all_gather_object(sums), strict=True)]
     return {
         n: (str(dtype).removeprefix("torch."), total) for (n, dtype), total in zip(dtypes.items(), totals, strict=True)
     }

@@ -17,9 +17,9 @@ from dszero.checkpoint import storage, tree
 from dszero.checkpoint.checksums import verify_archive
 from dszero.checkpoint.storage import Location, PathLike
 from dszero.checkpoint.tree import Checkpoint
-from dszero.engine import ranks
-from dszero.engine.sharded_tensor import ShardedTensor, whole_on_first
+from dszero.distributed import ranks
 from dszero.errors import CheckpointError
+from dszero.state.sharded_tensor import ShardedTensor, gather_to_rank_zero
 
 _WORTH_MAPPING = 2**20
 _gathered = WeakIdKeyDictionary()
@@ -79,7 +79,7 @@ def gather(node: Any) -> Any:
     wholes: dict[int, Tensor] = {}
     for tensor in tree.matching(own, own).values():
         if id(tensor) not in wholes:
-            wholes[id(tensor)] = whole_on_first(tensor)
+            wholes[id(tensor)] = gather_to_rank_zero(tensor)
             _gathered[wholes[id(tensor)]] = None
     return tree.replace(node, lambda _, tensor: wholes.get(id(tensor), tensor))
 

@@ -8,12 +8,12 @@ from torch.optim import Optimizer
 
 from dszero.checkpoint import tree
 from dszero.checkpoint.stored import in_memory
-from dszero.engine.gradients import parameters_of
-from dszero.engine.partition import shape_of
-from dszero.engine.replicated_step import as_stepped
-from dszero.engine.twin import is_by_element
-from dszero.engine.view import ShardView
 from dszero.errors import CheckpointError, some
+from dszero.state.gradients import parameters_of
+from dszero.state.params.zero3 import shape_of
+from dszero.state.view import ShardView
+from dszero.zero.optim.proxy import is_per_element
+from dszero.zero.optim.replicated import as_stepped
 
 
 def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
@@ -40,7 +40,9 @@ def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str,
     # torch would copy these whole, and cast them to the weight's type. A wrapper may hand its state to another.
     is_sharded = view.is_elementwise(optimizer)
     held_back = {
-        param: {key: value for key, value in state.items() if is_sharded and is_by_element(key, value, shape_of(param))}
+        param: {
+            key: value for key, value in state.items() if is_sharded and is_per_element(key, value, shape_of(param))
+        }
         for param, state in states.items()
     }
     rest = {numbers[p]: {k: v for k, v in state.items() if k not in held_back[p]} for p, state in states.items()}

@@ -12,7 +12,7 @@ from dszero.checkpoint import full, sharded_reader
 from dszero.checkpoint.checksums import ALL, Share, verify_archive
 from dszero.checkpoint.storage import Location, PathLike, explained
 from dszero.checkpoint.tree import Checkpoint
-from dszero.engine import ranks
+from dszero.distributed import ranks
 from dszero.errors import CheckpointError
 
 
@@ -36,7 +36,7 @@ def read_on_all_ranks(path: PathLike, weights_only: bool | None, plugin: Checkpo
     """Once all of it is verified, so that a damaged checkpoint changes nothing. Every rank must call this."""
     with ranks.failing_together(), explained("load", path):
         copy = _identity(path)
-    sharers = [rank for rank, other in enumerate(ranks.from_all(copy)) if other == copy]
+    sharers = [rank for rank, other in enumerate(ranks.all_gather_object(copy)) if other == copy]
     with ranks.failing_together():
         verify_checksums(path, plugin, Share(sharers.index(ranks.rank()), len(sharers)))
     with ranks.failing_together():

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.utils import _create_file_view
 from dszero.checkpoint import tree
 from dszero.checkpoint.checksums import Share, damaged, verify_archive
 from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
-from dszero.checkpoint.stored import Piece, StoredTensor
+from dszero.checkpoint.stored import Chunk, StoredTensor
 from dszero.checkpoint.tree import MODEL_STATE, Checkpoint
 from dszero.errors import CheckpointError, some
 
@@ -144,7 +144,7 @@ def _stored(folder: Location, metadata: Metadata, key: str, shape: list[int]) ->
         if chunk.offsets[0] == end:
             span = metadata.storage_data[MetadataIndex(key, chunk.offsets)]
             fill = functools.partial(_read_chunk, folder, metadata, span, chunk.sizes[0])
-            pieces.append(Piece(end, chunk.sizes[0], fill))
+            pieces.append(Chunk(end, chunk.sizes[0], fill))
             end += chunk.sizes[0]
     if end != torch.Size(shape).numel():
         raise CheckpointError(f"Cannot load the checkpoint {folder}: its shards do not cover {key}.")

@@ -36,10 +36,10 @@ from dszero.checkpoint.sharded_reader import (
 from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
 from dszero.checkpoint.stored import StoredTensor
 from dszero.checkpoint.tree import MODEL_STATE, Checkpoint, Place
-from dszero.engine import ranks
-from dszero.engine.sharded_tensor import ShardedTensor, in_own_order
-from dszero.engine.split import Split
+from dszero.distributed import ranks
 from dszero.errors import CheckpointError, some
+from dszero.state.flat_shard import FlatShardSpec
+from dszero.state.sharded_tensor import ShardedTensor, in_own_order
 
 _CHUNK = 2**23
 """A tensor on a device passes through the host so many elements at a time."""
@@ -70,13 +70,13 @@ class Shards(DefaultSavePlanner):
             if ranks.rank() == 0:
                 keys = self._add_skeleton(checkpoint)
         shared = [p for p in keys if isinstance(own[p], ShardedTensor) or tree.identity(own[p]) in replicated]
-        self.path, self._generation, keys = ranks.from_first((path, secrets.token_hex(4), keys))
+        self.path, self._generation, keys = ranks.broadcast_object((path, secrets.token_hex(4), keys))
         parts = tree.matching(own, shared)
         for place, key in keys.items():
             if place in parts:
                 tensor = in_own_order(parts[place])
-                even = Split.even(tensor.numel(), ranks.world_size())
-                split = tensor.split.without_copies() if isinstance(tensor, ShardedTensor) else even
+                even = FlatShardSpec.even(tensor.numel(), ranks.world_size())
+                split = tensor.split.deduplicated() if isinstance(tensor, ShardedTensor) else even
                 self._add(key, tensor, split.of(ranks.rank()))
             elif ranks.rank() == 0:
                 self._add(key, own[place], slice(0, own[place].numel()))
@@ -134,7 +134,7 @@ class Shards(DefaultSavePlanner):
                 target = Location.of(self.path)
                 folder = _prepare(target) if ranks.rank() == 0 else None
             assert target is not None
-            folder = Location(target.fs, ranks.from_all(folder and folder.path, group)[0] or "")
+            folder = Location(target.fs, ranks.all_gather_object(folder and folder.path, group)[0] or "")
             with ranks.failing_together(group), explained("save", self.path):
                 results = self._write_slices(folder, progress)
         except CheckpointError:
@@ -142,7 +142,7 @@ class Shards(DefaultSavePlanner):
                 with suppress(OSError):  # Give back the space, which may be why the save failed.
                     _delete_files(folder, lambda name: name.startswith(self._generation) or folder != target)
             raise
-        written = ranks.from_all((self._items, results, self._checksums), group)
+        written = ranks.all_gather_object((self._items, results, self._checksums), group)
         with ranks.failing_together(group), explained("save", self.path):
             if ranks.rank() == 0:
                 self._commit(folder, target, written)

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from dszero.checkpoint.checksums import verify_archive
 from dszero.checkpoint.storage import explained
-from dszero.checkpoint.stored import Piece, StoredTensor
+from dszero.checkpoint.stored import Chunk, StoredTensor
 from dszero.checkpoint.tree import OURS, Checkpoint
-from dszero.engine.loss_scale import DeepSpeedLossScale
-from dszero.engine.split import Split
 from dszero.errors import CheckpointError, some
+from dszero.state.flat_shard import FlatShardSpec
+from dszero.zero.loss_scale import DeepSpeedLossScale
 
 _DEEPSPEEDS_OWN = {
     "buffer_names", "checkpoint_parallel_dimensions", "data_sampler", "dp_world_size", "ds_config", "ds_version",
@@ -75,7 +75,7 @@ def _load_ranks(folder: Path, kind: str) -> list[dict[str, Any]]:
 
 def _assemble(models: list[dict[str, Any]], zeros: list[dict[str, Any]], partitioned: bool) -> Checkpoint:
     model = models[0]
-    members = list(_dealt_out(model, len(zeros)) if partitioned else _end_to_end(model, zeros[0]))
+    members = list(_partitioned(model, len(zeros)) if partitioned else _end_to_end(model, zeros[0]))
     masters_key = "fp32_flat_groups" if partitioned else "single_partition_of_fp32_groups"
     masters = {member.name: member.cut([zero[masters_key][member.buffer] for zero in zeros]) for member in members}
 
@@ -129,12 +129,12 @@ def _end_to_end(model: dict[str, Any], zero: dict[str, Any]) -> Iterator[_Member
             offset += shape.numel() + (paddings[buffer][index] if paddings else 0)
 
 
-def _dealt_out(model: dict[str, Any], ranks: int) -> Iterator[_Member]:
+def _partitioned(model: dict[str, Any], ranks: int) -> Iterator[_Member]:
     """Stage 3: each rank's part holds its slice of one parameter after another."""
     for buffer, shapes in enumerate(model["param_shapes"]):
         offset = 0
         for name, shape in shapes.items():
-            own = slice(offset, offset := offset + Split.even(shape.numel(), ranks).part)
+            own = slice(offset, offset := offset + FlatShardSpec.even(shape.numel(), ranks).partition_size)
             yield _Member(name, buffer, functools.partial(_joined_slices, own=own, shape=shape))
 
 
@@ -148,7 +148,7 @@ def _joined(parts: Sequence[Tensor], offset: int, shape: torch.Size) -> Tensor:
     if starts[-1] < shape.numel():
         raise CheckpointError("The checkpoint's shards are smaller than its parameters.")
     pieces = [
-        Piece(start, part.numel(), functools.partial(_fill, part)) for start, part in zip(starts, parts, strict=False)
+        Chunk(start, part.numel(), functools.partial(_fill, part)) for start, part in zip(starts, parts, strict=False)
     ]
     return StoredTensor(pieces, shape, parts[0].dtype)
 

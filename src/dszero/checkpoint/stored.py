@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from dszero.engine.data_assignment import WithoutStorage
+from dszero.utils.data_assignment import WithoutStorage
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 @dataclass(frozen=True)
-class Piece:
+class Chunk:
     """A run of a flattened tensor's elements."""
 
     start: int
@@ -26,12 +26,12 @@ class Piece:
 class StoredTensor(WithoutStorage):
     """Lets each rank read only its own slice. To any other use, it is the whole tensor, read at that moment."""
 
-    _pieces: Sequence[Piece]
+    _pieces: Sequence[Chunk]
     _value: Tensor | None
 
     @staticmethod
     def __new__(
-        cls: type["StoredTensor"], pieces: Sequence[Piece], shape: Sequence[int], dtype: torch.dtype
+        cls: type["StoredTensor"], pieces: Sequence[Chunk], shape: Sequence[int], dtype: torch.dtype
     ) -> "StoredTensor":
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         self._pieces, self._value = pieces, None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from dszero.engine import ranks
+from dszero.distributed import ranks
 from dszero.errors import CheckpointError
 
 T = TypeVar("T", bound=Tensor)
@@ -83,7 +83,7 @@ def without_surplus(tensor: Tensor) -> Tensor:
 
 def matching(own: dict[Place, T], wanted: Iterable[Place]) -> dict[Place, T]:
     """This rank's tensors at the places that rank 0 wants. A hook may have given each rank another checkpoint."""
-    shapes = ranks.from_first({place: own[place].shape for place in wanted})
+    shapes = ranks.broadcast_object({place: own[place].shape for place in wanted})
     with ranks.failing_together():
         for place, shape in shapes.items():
             if place not in own or own[place].shape != shape:

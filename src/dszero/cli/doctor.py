@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 from dszero.cli import doctor_training
 from dszero.config.memory import format_bytes
-from dszero.engine import native
+from dszero.zero import native
 
 TESTED = {"torch": "2.13.0", "lightning": "2.6.6", "deepspeed": "0.20.3", "hydra-core": "1.3.8", "omegaconf": "2.3.1"}
 _OPS = {"CPUAdamBuilder": "a faster step on the host", "AsyncIOBuilder": "nvme offload"}

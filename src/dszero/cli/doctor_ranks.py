@@ -17,8 +17,8 @@ from lightning.pytorch import LightningModule, Trainer, seed_everything
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from dszero.frontends.trainer.strategy import DSZeroStrategy
 from dszero.recipes import GPT
-from dszero.trainer.strategy import DSZeroStrategy
 from dszero.verification.verify import verify
 
 _WORDS, _TOKENS, _STEPS = 256, 16, 3

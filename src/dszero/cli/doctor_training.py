@@ -18,12 +18,12 @@ import torch
 
 from dszero.cli.doctor_ranks import CAUSE, features
 from dszero.cli.terminal import printable
-from dszero.engine import native
-from dszero.trainer.launch.failures import LOST_CONTACT
+from dszero.launch.failures import LOST_CONTACT
+from dszero.zero import native
 
 SECONDS = 240
 """For all features, so that the command ends within 5 minutes."""
-_SECONDS_A_FEATURE = 90
+_SECONDS_PER_FEATURE = 90
 _RANK = "from dszero.cli.doctor_ranks import main; main()"
 
 
@@ -89,7 +89,7 @@ def _train(names: list[str], device: torch.device, count: int, deadline: float) 
         results: queue.Queue[Row | None] = queue.Queue()
         threading.Thread(target=_listen, args=(ranks[0].stdout, results), daemon=True).start()
         for name in names:
-            seconds = max(min(_SECONDS_A_FEATURE, deadline - time.monotonic()), 0)
+            seconds = max(min(_SECONDS_PER_FEATURE, deadline - time.monotonic()), 0)
             try:
                 row = results.get(timeout=seconds)
             except queue.Empty:

@@ -17,10 +17,10 @@ from dszero.config.choosing import keeping_to
 from dszero.config.keys import integer, require
 from dszero.config.settings import Settings
 from dszero.errors import ConfigError, raise_problems
-from dszero.trainer.planning.auto import example_batch
-from dszero.trainer.planning.planner import free_disk_bytes, plan
-from dszero.trainer.planning.weightless import without_weights
-from dszero.trainer.strategy import DSZeroStrategy
+from dszero.frontends.trainer.auto import example_batch
+from dszero.frontends.trainer.strategy import DSZeroStrategy
+from dszero.planning.planner import free_disk_bytes, plan
+from dszero.planning.weightless import without_weights
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from datetime import datetime
 
 from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 
-from dszero.trainer.launch.torchrun import agents_store
+from dszero.launch.torchrun import agents_store
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import sys
 from typing import NoReturn
 
-from dszero.engine import ranks
+from dszero.distributed import ranks
 from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteError, StepError
 
 

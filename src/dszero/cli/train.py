@@ -24,9 +24,9 @@ from dszero.cli.sections import Builder, open_sections
 from dszero.cli.terminal import exit_with, printable
 from dszero.config.keys import integer, require
 from dszero.errors import ConfigError, DSZeroError, ShardError, raise_problems, some
+from dszero.frontends.trainer.launcher import Launcher
+from dszero.launch.job import Job
 from dszero.recipes import LanguageModel
-from dszero.trainer.launch.job import Job
-from dszero.trainer.launch.launcher import Launcher
 
 _SWITCH_OF_CALLBACK = {"checkpoint": "enable_checkpointing", "progress_bar": "enable_progress_bar"}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from dszero.cli.sections import compose
 from dszero.cli.train import quieten, set_default_devices, talk_over_loopback
-from dszero.engine import ranks
+from dszero.distributed import ranks
 from dszero.errors import raise_problems
 from dszero.verification.verify import verify
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dszero.config.cuts import micro_batch_count, stage_bounds
 from dszero.config.memory import StateBytes
+from dszero.config.pipeline import micro_batch_count, stage_bounds
 from dszero.config.resolve import PERSISTENCE_THRESHOLD, bucket_size
 from dszero_configs.schema import ParallelConfig, PipelineConfig
 
@@ -46,7 +46,7 @@ class Profile:
     """The parameters of each layer, if a pipeline can find them."""
     rows: int = 1
     accumulation: int = 1
-    is_by_element: bool = True
+    is_per_element: bool = True
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     """All of the above is then one rank's share of a replica."""
     exchanges: int = 0
@@ -134,8 +134,8 @@ def choices(profile: Profile, devices: int) -> Iterator[Choice]:
 def _all_choices(profile: Profile, devices: int) -> Iterator[Choice]:
     lean = profile.has_blocks
     for checkpointing in dict.fromkeys([False, lean]):
-        yield from (Choice(stage, checkpointing) for stage in (range(4) if profile.is_by_element else [0]))
-    if profile.is_by_element:
+        yield from (Choice(stage, checkpointing) for stage in (range(4) if profile.is_per_element else [0]))
+    if profile.is_per_element:
         yield from (Choice(1, lean, stages=n) for n in _PIPELINES if devices % n == 0 and n <= len(profile.layers))
         yield Choice(2, lean, "cpu")
         yield from (

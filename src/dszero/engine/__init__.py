@@ -1,1 +1,1 @@
-"""The DeepSpeed engine, and the shard view of it. No other package imports DeepSpeed."""
+"""Released import paths, which configs and pickles may name. The code lives elsewhere."""

@@ -1,1 +1,1 @@
-"""Lightning's hooks, wired to the engine and the checkpoints."""
+"""Released import paths, which configs and pickles may name. The code lives elsewhere."""

@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from dszero import tensors
-from dszero.engine import ranks
-from dszero.engine.gradients import parameters_of
+from dszero.distributed import ranks
+from dszero.state.gradients import parameters_of
 from dszero.verification.report import Difference, Verification, limit_for
 
 _NOISY = 1e-3
@@ -152,7 +152,7 @@ class Comparison(Trace):
             if each.quantity in largest:
                 largest[each.quantity] = max(largest[each.quantity], each.error)
         first = min(self._differences(), default=None, key=lambda each: each[0])
-        everyones = ranks.from_all((largest, first, sum(int(each.sum()) for each in self._noisy.values())))
+        everyones = ranks.all_gather_object((largest, first, sum(int(each.sum()) for each in self._noisy.values())))
         firsts = [first for _, first, _ in everyones if first]
         return Verification(
             steps=self.steps_taken,

@@ -14,9 +14,9 @@ from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from typing_extensions import override
 
 from dszero.config.keys import AMOUNT, integer, require
-from dszero.engine.variables import read_variables, restore_variables
 from dszero.errors import ConfigError
-from dszero.trainer.strategy import DSZeroStrategy
+from dszero.frontends.trainer.strategy import DSZeroStrategy
+from dszero.utils.environment import read_variables, restore_variables
 from dszero.verification.report import Verification
 from dszero.verification.trace import Comparison, Trace
 

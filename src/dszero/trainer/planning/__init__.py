@@ -1,1 +1,1 @@
-"""Predicts memory without allocating any, and picks the settings by it."""
+"""Released import paths, which configs and pickles may name. The code lives elsewhere."""

@@ -1,0 +1,145 @@
+"""Saves and resumes one module for the strategy."""
+
+import functools
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from dszero.checkpoint import frozen, full, optimizers, storage, tree
+from dszero.checkpoint.background import BackgroundSave
+from dszero.checkpoint.export import describe_pretrained
+from dszero.checkpoint.reading import read_on_all_ranks
+from dszero.checkpoint.sharded_writer import Shards
+from dszero.checkpoint.storage import PathLike
+from dszero.checkpoint.tree import OURS, Checkpoint
+from dszero.distributed import ranks
+from dszero.errors import CheckpointError, some
+from dszero.state.view import ShardView
+from dszero_configs.schema import CheckpointConfig
+
+
+class Checkpoints:
+    def __init__(self, config: CheckpointConfig, view: ShardView) -> None:
+        self.config, self.view = config, view
+        self.background = BackgroundSave()
+        self._as_built: dict[str, frozen.Fingerprint] | None = None
+        self._left_out: dict[str, frozen.Fingerprint] = {}
+        self._trained_at_start: dict[str, bool] = {}
+
+    def note_built_weights(self, dtype: torch.dtype | None) -> None:
+        """Call before anything changes the weights. `dtype` is the type that they will be cast to, if any."""
+        if self.config.exclude_frozen and self._as_built is None:
+            params = self.view.module.named_parameters(remove_duplicate=False)
+            dtypes = {name: dtype if dtype and p.is_floating_point() else p.dtype for name, p in params}
+            self._as_built = frozen.fingerprints(self.view, dtypes)
+
+    def note_what_trains(self) -> None:
+        self._trained_at_start = {name: param.requires_grad for name, param in self.view.module.named_parameters()}
+
+    def module_state(self) -> dict[str, Any]:
+        self.background.finish()  # Before the gather, so that rank 0 never holds two checkpoints.
+        self.view.require_present()
+        self.view.recall_state()
+        self.view.send_local_writes()
+        state = self.view.module.state_dict()
+        left_out = frozen.unchanged_and_frozen(self.view, self._as_built) if self._as_built else {}
+        self._left_out = {name: left_out[name] for name in left_out if state.pop(name, None) is not None}
+        return self._for_hooks(state)
+
+    def optimizer_state(self, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+        return self._for_hooks(optimizers.optimizer_state(self.view, optimizer, state))
+
+    def _for_hooks(self, state: dict[str, Any]) -> dict[str, Any]:
+        """What goes into a full file is whole already when `on_save_checkpoint` sees it."""
+        return full.gather(state) if self.config.format == "full" else state
+
+    def save(
+        self, checkpoint: Checkpoint, path: PathLike, plugin: CheckpointIO, options: Any, in_background: bool
+    ) -> None:
+        self.background.finish()
+        checkpoint = {**checkpoint, OURS: {**checkpoint.get(OURS, {}), **self._additions()}}
+        group = ranks.host_group("checkpoints")
+        if self.config.format == "sharded":
+            if options is not None:
+                raise CheckpointError("The sharded format takes no storage_options. Configure fsspec instead.")
+            job = functools.partial(Shards(checkpoint, path, self._replicated(), in_background).write, group)
+        else:
+            checkpoint = full.gather(checkpoint)
+            with ranks.failing_together(), storage.explained("save", path):
+                checkpoint = full.snapshot(checkpoint) if in_background else checkpoint
+
+            def job() -> None:  # type: ignore[misc]
+                with ranks.failing_together(group), storage.explained("save", path):
+                    if ranks.rank() == 0:
+                        plugin.save_checkpoint(full.compact(checkpoint), path, storage_options=options)
+
+        if in_background:
+            self.background.start(job)
+        else:
+            job()
+
+    def _additions(self) -> dict[str, Any]:
+        trains = {name: param.requires_grad for name, param in self.view.module.named_parameters()}
+        return {
+            "left_out": self._left_out,
+            "requires_grad": {
+                name: now for name, now in trains.items() if now != self._trained_at_start.get(name, now)
+            },
+            "pretrained": describe_pretrained(self.view.module),
+        }
+
+    def _replicated(self) -> set[Hashable]:
+        states = [state for each in self.view.optimizers for p, state in each.state.items() if p in self.view.params]
+        tensors = [*(param.data for param in self.view.params), *self.view.masters.values()]
+        return set(map(tree.identity, [*tensors, *tree.tensors_in(states).values()]))
+
+    def load(self, path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None) -> Checkpoint:
+        self.background.finish()
+        return read_on_all_ranks(path, weights_only, plugin)
+
+    def load_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
+        module, state = self.view.module, checkpoint["state_dict"]
+        self.view.send_local_writes()
+        own = module.state_dict()
+        left_out = {k: v for k, v in checkpoint.get(OURS, {}).get("left_out", {}).items() if k not in state}
+        if left_out := {name: value for name, value in left_out.items() if strict or name in own}:
+            frozen.require_left_out_weights(self.view, left_out)
+            state = tree.replace(state, lambda _, tensor: tensor)
+            state.update({name: own[name] for name in left_out})
+        with ranks.failing_together():
+            try:
+                result = module.load_state_dict(state, strict=strict)
+            except RuntimeError as error:
+                unreadable = re.search(r"The checkpoint file .* is damaged: .*checkpoint\.", str(error))
+                cause = unreadable[0] if unreadable else f"The checkpoint does not fit this module. {error}"
+                raise CheckpointError(cause) from None  # torch keeps only the text of what a tensor's copy raises.
+            if state and own and len(getattr(result, "unexpected_keys", ())) == len(state):
+                raise CheckpointError(f"The checkpoint has none of this module's weights, but {some(state)}.")
+
+    def restore_what_trains(self, checkpoint: Mapping[str, Any]) -> None:
+        """Repeat the freezing and unfreezing of the saved run: the hooks that did it will not run again."""
+        params: dict[str, nn.Parameter] = dict(self.view.module.named_parameters())
+        saved = checkpoint.get(OURS, {}).get("requires_grad", {})
+        changed = [name for name, trains in saved.items() if name in params and params[name].requires_grad != trains]
+        for name in changed:
+            params[name].requires_grad = saved[name]
+        if changed:
+            rank_zero_info(f"dszero: froze or unfroze, as the saved run had: {some(changed)}")
+
+    def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
+        """The engine must be running, so that each rank can read just its own slices."""
+        saved, masters = checkpoint["optimizer_states"], dict[Tensor, Tensor]()
+        with ranks.failing_together():
+            if len(saved) != len(self.view.optimizers):
+                count = len(self.view.optimizers)
+                raise CheckpointError(f"The checkpoint has {len(saved)} optimizers, and this module has {count}.")
+            for optimizer, state in zip(self.view.optimizers, saved, strict=True):
+                masters.update(optimizers.load_optimizer_state(self.view, optimizer, state))
+            optimizers.require_fitting_shapes(self.view)
+            self.view.place_optimizer_state(masters)

@@ -1,0 +1,1 @@
+"""The parallel axes and their process groups, collectives, and failure detection."""

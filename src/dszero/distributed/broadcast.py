@@ -1,0 +1,56 @@
+"""Sends a batch or a step's results to the ranks of a replica. Only containers are pickled, and no tensor."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dszero.distributed.dims import ParallelDims
+
+_BUCKET_BYTES = 2**20
+
+
+def broadcast(value: Any, dims: ParallelDims, stage: int, device: torch.device) -> Any:
+    """The value that `stage` has, on every stage of its pipeline."""
+    return broadcast_in(dims.group("pp"), dims.group("pp", on_host=True), value, stage, device)
+
+
+def broadcast_in(
+    on_device: dist.ProcessGroup, on_host: dist.ProcessGroup, value: Any, source: int, device: torch.device
+) -> Any:
+    """The two groups have the same ranks, of which `source` is the place of one."""
+    tensors: list[Tensor] = []
+    box = [_pack(value, tensors) if on_host.rank() == source else None]
+    dist.broadcast_object_list(box, group=on_host, group_src=source)
+    if on_host.rank() != source:
+        value = _unpack(box[0] or b"", tensors, device)
+    for is_cpu, group in ((True, on_host), (False, on_device)):
+        if chosen := [tensor for tensor in tensors if tensor.is_cpu == is_cpu and tensor.numel()]:
+            dist._broadcast_coalesced(group, chosen, _BUCKET_BYTES, source)
+    return value
+
+
+def _pack(value: Any, tensors: list[Tensor]) -> bytes:
+    class Packer(pickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            if not isinstance(item, Tensor) or item.layout != torch.strided or item.is_nested:
+                return None
+            # The broadcast writes the values back, which a view of the data set must be spared.
+            tensors.append(item.detach().clone(memory_format=torch.contiguous_format))
+            return tuple(item.shape), item.dtype, item.is_cpu
+
+    Packer(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
+def _unpack(packed: bytes, tensors: list[Tensor], device: torch.device) -> Any:
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, form: Any) -> Tensor:
+            shape, dtype, is_cpu = form
+            tensors.append(torch.empty(shape, dtype=dtype, device="cpu" if is_cpu else device))
+            return tensors[-1]
+
+    return Unpacker(io.BytesIO(packed)).load()

@@ -1,0 +1,108 @@
+"""The engine's collectives, made of those that the backend is good at. NCCL keeps its own.
+
+gloo's all-gather and reduce-scatter go through copies of the whole tensor, and take two to four times as long as these.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_FEW_RANKS = 4
+"""With more, sending straight to an owner overloads it, and a ring is faster."""
+_TAGS_PER_CHANNEL = 2**24
+
+
+def install(backend: Any) -> None:
+    """`backend` is DeepSpeed's wrapper of `torch.distributed`."""
+    for name, ours in (("all_gather_function", _all_gather), ("reduce_scatter_function", _reduce_scatter)):
+        if not isinstance(original := getattr(backend, name), functools.partial):
+            setattr(backend, name, functools.partial(ours, original))
+
+
+def average_in_place(original: Callable[..., None], slices: list[Any], dtype: torch.dtype, **options: Any) -> None:
+    """For `allreduce_and_scatter` at stages 1 and 2, which copies a flat bucket to flatten it, and back."""
+    group, parts = options["process_group"], [part for _, part, _ in slices]
+    if any(len(owners) > 1 or output is not None or part.dtype != dtype for owners, part, output in slices):
+        original(slices, dtype, **options)
+    elif sends_to_owners(parts[0], group):
+        SumAtOwners([(min(owners), part) for owners, part, _ in slices], group).wait()
+    else:
+        for run in _joined(parts) if group.size() > 1 else ():
+            dist.all_reduce(run, group=group)
+
+
+def _joined(parts: list[Tensor]) -> list[Tensor]:
+    """The gradients of experts, which go to other ranks, may lie between the parts."""
+    runs = parts[:1]
+    for part in parts[1:]:
+        if part.storage_offset() == runs[-1].storage_offset() + len(runs[-1]):
+            runs[-1] = runs[-1].as_strided([len(runs[-1]) + len(part)], [1])
+        else:
+            runs.append(part)
+    return runs
+
+
+@torch.no_grad()
+def _all_gather(original: Any, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool) -> Any:
+    group = group or dist.group.WORLD
+    if not _is_gloo(output_tensor, group) or not input_tensor.numel():
+        return original(output_tensor=output_tensor, input_tensor=input_tensor, group=group, async_op=async_op)
+    parts = output_tensor.detach().view(group.size(), -1).unbind()
+    parts[group.rank()].copy_(input_tensor.view(-1))  # It does nothing if the two are one.
+    work = _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)])
+    return work if async_op else work.wait()
+
+
+@torch.no_grad()
+def _reduce_scatter(original: Any, output: Tensor, whole: Tensor, op: Any, group: Any, async_op: bool) -> Any:
+    group = group or dist.group.WORLD
+    parts = whole.view(group.size(), -1).unbind()
+    is_in_place = output.data_ptr() == parts[group.rank()].data_ptr()
+    if async_op or op != dist.ReduceOp.SUM or not is_in_place or not sends_to_owners(whole, group):
+        return original(output, whole, op=op, group=group, async_op=async_op)
+    return SumAtOwners(list(enumerate(parts)), group).wait()
+
+
+class SumAtOwners:
+    """Only its owner gets the sum of a part, which halves the traffic of an all-reduce.
+
+    Sums that are under way at the same time need different `channel`s.
+    """
+
+    def __init__(self, parts: Sequence[tuple[int, Tensor]], group: dist.ProcessGroup, channel: int = 0) -> None:
+        rank, works = group.rank(), []
+        self._received: list[tuple[Tensor, Tensor]] = []
+        for tag, (owner, part) in enumerate((each for each in parts if each[1].numel()), channel * _TAGS_PER_CHANNEL):
+            if owner != rank:
+                works.append(group.send([part], owner, tag))
+            for other in (other for other in range(group.size()) if owner == rank != other):
+                self._received.append((part, values := torch.empty_like(part)))
+                works.append(group.recv([values], other, tag))
+        self._works = _Works(works)
+
+    @torch.no_grad()
+    def wait(self) -> None:
+        self._works.wait()
+        for part, values in self._received:
+            part.add_(values)
+
+
+def _is_gloo(tensor: Tensor, group: dist.ProcessGroup) -> bool:
+    return tensor.device.type == "cpu" and dist.get_backend(group) == "gloo"
+
+
+def sends_to_owners(tensor: Tensor, group: dist.ProcessGroup) -> bool:
+    return _is_gloo(tensor, group) and group.size() <= _FEW_RANKS
+
+
+class _Works:
+    def __init__(self, works: list[dist.Work]) -> None:
+        self._works = works
+
+    def wait(self) -> None:
+        while self._works:
+            self._works.pop().wait()

@@ -1,1 +1,0 @@
-"""State that lies on the host or on disk."""

@@ -1,1 +1,0 @@
-"""Cuts a module into stages, and runs its own step on them under DeepSpeed's schedule."""

@@ -1,0 +1,1 @@
+"""Connects a training loop's hooks to the `Runner`."""

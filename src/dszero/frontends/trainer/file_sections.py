@@ -1,0 +1,55 @@
+"""Lets the `optimizer` and `scheduler` sections of a DeepSpeed config serve a module that has none."""
+
+import functools
+from collections.abc import Iterator
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch.optim import Optimizer
+
+from dszero.config.document import Document
+from dszero.errors import ConfigError
+from dszero.zero.optim.sections import build_optimizer, build_scheduler
+
+
+def lend_optimizer(module: LightningModule, document: Document) -> None:
+    """Lightning refuses a module without `configure_optimizers` before the strategy is set up."""
+    if document.get("optimizer") and not is_overridden("configure_optimizers", module):
+        module.configure_optimizers = functools.partial(_from_section, module, document)  # type: ignore[method-assign]
+
+
+def take_back_optimizer(module: LightningModule) -> None:
+    if _is_lent(module):
+        del module.configure_optimizers
+
+
+def set_up_optimizers(trainer: Trainer, document: Document) -> Iterator[str]:
+    """Give the strategy its optimizers and schedulers. Yields what stands in the way."""
+    strategy, module = trainer.strategy, trainer.lightning_module
+    if document.get("optimizer") and not _is_lent(module):
+        yield f"{document.where('optimizer')}: configure_optimizers defines the optimizer. Remove the section."
+    try:
+        strategy._reset_optimizers_and_schedulers()
+        strategy.setup_optimizers(trainer)
+        if not document.get("scheduler"):
+            return
+        where = document.where("scheduler")
+        if strategy.lr_scheduler_configs:
+            yield f"{where}: configure_optimizers defines the scheduler. Remove the section."
+        elif not module.automatic_optimization:
+            yield f"{where}: under manual optimization nothing would step it. Move it to configure_optimizers."
+        else:
+            steps = lambda: trainer.estimated_stepping_batches  # noqa: E731
+            scheduler = build_scheduler(document, strategy.optimizers[0], steps, strategy.root_device)
+            strategy.lr_scheduler_configs.append(LRSchedulerConfig(scheduler, interval="step"))
+    except ConfigError as error:
+        yield from error.problems
+
+
+def _from_section(module: LightningModule, document: Document) -> Optimizer:
+    return build_optimizer(document, module.parameters())
+
+
+def _is_lent(module: LightningModule) -> bool:
+    return getattr(vars(module).get("configure_optimizers"), "func", None) is _from_section

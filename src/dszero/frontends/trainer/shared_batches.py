@@ -1,0 +1,44 @@
+"""What must hold where several ranks share a batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torchmetrics.metric
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
+from torch import Tensor
+
+from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
+
+
+def step_problems(module: LightningModule) -> Iterator[str]:
+    for name in ("training_step", "validation_step", "test_step", "predict_step"):
+        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
+            yield f"{name} takes dataloader_iter, but several ranks must share each batch. Take the batch instead."
+
+
+def sampler_problems(loaders: list[Any], dims: ParallelDims) -> Iterator[str]:
+    for loader in loaders:
+        batch_sampler = getattr(loader, "batch_sampler", None)
+        for sampler in (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)):
+            dealt = getattr(sampler, "num_replicas", None), getattr(sampler, "rank", None)
+            if None not in dealt and dealt != (dims.dp, dims.dp_rank):
+                yield (
+                    f"The loader's {type(sampler).__name__} must deal the data to the {dims.dp} "
+                    f"replica{'s' * (dims.dp > 1)}, whose ranks share each batch. Leave the sampler to "
+                    "Lightning, or build it with **trainer.distributed_sampler_kwargs."
+                )
+
+
+@contextmanager
+def syncing_across_replicas(dims: ParallelDims) -> Iterator[None]:
+    """Each rank of a replica has a copy of its metrics, which a sum over all ranks would count again."""
+    gather = torchmetrics.metric.gather_all_tensors
+
+    def across_replicas(tensor: Tensor, group: Any = None) -> list[Tensor]:
+        return gather(tensor, group or dims.group(*DATA_PARALLEL))
+
+    with mock.patch.object(torchmetrics.metric, "gather_all_tensors", across_replicas):
+        yield

@@ -1,0 +1,122 @@
+"""SIGTERM and SLURM's requeue signal only set a flag. The ranks act on it together, at the end of a window."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+from unittest import mock
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing_extensions import override
+
+from dszero.distributed import ranks
+from dszero.distributed.heartbeat import Heartbeat
+
+STATUS = 143
+_TERMINATE, _REQUEUE = 1, 2
+
+
+class Terminated(SIGTERMException):
+    """Lightning's own has no status, so the job would seem to have succeeded."""
+
+    def __init__(self) -> None:
+        super().__init__(STATUS)
+
+
+@contextmanager
+def flagging_signals(trainer: Trainer, heartbeat: Heartbeat) -> Iterator[None]:
+    """Lightning's handlers would communicate and save in mid-step. It still calls those of the user beside ours."""
+
+    def flag(request: int) -> None:
+        heartbeat.signal = max(heartbeat.signal, request)
+
+    try:
+        with mock.patch.multiple(
+            trainer._signal_connector,
+            _sigterm_notifier_fn=lambda *_: flag(_TERMINATE),
+            _sigterm_handler_fn=lambda *_: None,
+            _slurm_sigusr_handler_fn=lambda *_: flag(_REQUEUE),
+        ):
+            yield
+    except Terminated:
+        trainer._signal_connector.received_sigterm = True
+        if heartbeat.signal == _REQUEUE and trainer.is_global_zero:
+            _requeue()
+        raise
+
+
+class StopOnSignal(Callback):
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat, self._step, self._has_waited = heartbeat, 0, False
+
+    def __reduce__(self) -> Any:
+        """A copy has no run to stop."""
+        return Callback, ()
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        self._step = trainer.global_step
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *arguments: Any) -> None:
+        if trainer.global_step == self._step or not self._is_asked_for():
+            return
+        loop: Any = trainer.fit_loop
+        is_due = trainer.is_last_batch or loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+        if ranks.any_rank(is_due) and not self._has_waited:  # A resumed run would skip this validation or epoch's end.
+            self._has_waited = True
+        else:
+            # It comes after the callbacks, and the resumed run will not repeat this batch.
+            call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
+            self._save_and_stop(trainer)
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._is_asked_for():
+            self._save_and_stop(trainer)
+
+    @override
+    def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """There is nothing to save, and the ranks may not have equally many batches to agree after."""
+        if self._heartbeat.signal and trainer.state.fn != TrainerFn.FITTING:
+            raise Terminated
+
+    on_validation_batch_end = on_predict_batch_end = on_test_batch_end
+
+    def _is_asked_for(self) -> bool:
+        if (request := ranks.all_reduce_max([self._heartbeat.signal], "loop")[0]) > self._heartbeat.signal:
+            self._heartbeat.signal = request
+        self._request = request
+        return bool(request)
+
+    def _save_and_stop(self, trainer: Trainer) -> NoReturn:
+        paths = []
+        callbacks = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+        if callbacks and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            callback = max(callbacks, key=lambda each: bool(each.save_last))
+            with mock.patch.multiple(callback, save_last=True, save_weights_only=False):
+                callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+            paths.append(callback.last_model_path)
+        if self._request == _REQUEUE:  # A requeued job resumes from here, unless it names a checkpoint.
+            paths.append(ranks.broadcast_object(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)))
+            trainer.save_checkpoint(paths[-1], weights_only=False)
+        trainer.strategy.wait_for_checkpoint()  # type: ignore[attr-defined]
+        saved = f"Saved {' and '.join(paths)}" if paths else "There is no ModelCheckpoint, so nothing is saved"
+        rank_zero_info(f"dszero: stopping on a signal, after step {trainer.global_step}. {saved}")
+        raise Terminated
+
+
+def _requeue() -> None:
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    job = f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+        rank_zero_info(f"dszero: requeued job {job}")
+    except (OSError, subprocess.CalledProcessError) as error:
+        rank_zero_warn(f"Cannot requeue job {job}: {error}")

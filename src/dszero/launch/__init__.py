@@ -1,0 +1,1 @@
+"""Starts the ranks, and ends them together."""

@@ -1,0 +1,77 @@
+"""Activation checkpointing."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from dszero.errors import ConfigError, nearest, raise_problems
+from dszero.parallel import replay
+from dszero.utils.modules import outermost, repeated_blocks
+from dszero.utils.patching import replaced
+
+
+def blocks_to_recompute(module: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:
+    if isinstance(setting, bool):
+        if setting and not repeated_blocks(module):
+            raise ConfigError(
+                f"activation_checkpointing=True: {type(module).__name__} has no list of blocks of one class. Name the "
+                "classes whose activations are to be recomputed."
+            )
+        return repeated_blocks(module) if setting else []
+    present = {type(each).__name__ for each in module.modules() if each is not module}
+    raise_problems(
+        f"activation_checkpointing: the module has no {name}. "
+        + (f"Did you mean {match}?" if (match := nearest(name, present)) else "Remove the name.")
+        for name in setting
+        if name not in present
+    )
+    return outermost(module, lambda each: type(each).__name__ in setting)
+
+
+@contextmanager
+def recomputing(blocks: Sequence[nn.Module]) -> Iterator[None]:
+    with ExitStack() as scope:
+        for block in blocks:
+            scope.enter_context(replaced(block, "forward", _Recomputed(block)))
+        yield
+
+
+class _Recomputed:
+    """A class, so that a deep copy of the block, as for an average, runs its own weights."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block, self._own_forward = block, vars(block).get("forward")
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self._forward())
+
+    def _forward(self) -> Callable[..., Any]:
+        return self._own_forward or functools.partial(type(self._block).forward, self._block)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return _in_a_graph(self._forward(), args, kwargs)
+        if not torch.is_grad_enabled():
+            replay.forget_caches([*args, *kwargs.values()])
+            return self._forward()(*args, **kwargs)
+        # torch restores the generators of those devices on which its positional arguments lie.
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        return checkpoint(replay.Replay(self._block, self._forward(), args, kwargs), *tensors, use_reentrant=False)
+
+
+def _in_a_graph(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """There a recomputed block may have no side effects, so it cannot fill a cache."""
+    caches = [each for each in (*args, *kwargs.values()) if replay.is_cache(each)]
+    if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
+        return forward(*args, **kwargs)
+    args = [None if replay.is_cache(value) else value for value in args]
+    kwargs = {key: None if replay.is_cache(value) else value for key, value in kwargs.items()}
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

@@ -1,0 +1,266 @@
+"""DeepCompile at stage 3: graphs gather and release weights themselves, and eager code gathers what it touches."""
+
+import functools
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from itertools import zip_longest
+from numbers import Real
+from typing import Any, ClassVar
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+from typing_extensions import override
+
+from dszero.distributed import ranks
+from dszero.errors import ConfigError, ShardError, some
+from dszero.parallel.compile import passes
+from dszero.parallel.compile.deepcompile import CompiledEngine
+from dszero.parallel.compile.inputs import copy_returned_views, edited_weights
+from dszero.parallel.compile.passes import Pass
+from dszero.parallel.compile.reducer import EXECUTOR, has_users_hooks
+from dszero.parallel.compile.units import Unit
+from dszero.state.gradients import unfrozen
+from dszero.state.params import guard, zero3
+from dszero.zero.layouts import Stage3Layout
+
+_PLAIN, _TUNED, _PLAIN_AGAIN = range(3)
+_STEPS_BEFORE_TUNING = 5
+_WAY_OUT = "Use compile.method='torch', or stage 2."
+
+
+class PartitionedCompiledEngine(CompiledEngine):
+    """The engine's passes that prefetch and keep weights profile on all ranks together. So they take over only while
+    no rank can come to compile alone: each unit is one graph, with inputs of one shape on all ranks."""
+
+    TUNING_DEVICES: ClassVar[tuple[str, ...]] = ("cuda",)
+    layout: Stage3Layout
+
+    @override
+    def compile(self, units: Sequence[Unit], backend: str, own_passes: Sequence[Pass]) -> None:
+        from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
+        from torch._dynamo.eval_frame import set_code_exec_strategy
+        from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+        # Called from eager code, it would be compiled by itself, and would then take that code for a graph.
+        eager = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        set_code_exec_strategy(ZeROOrderedDict.__getitem__.__code__, eager)
+        self._params = list(self.root.parameters())
+        self._phase, self._steps = _PLAIN, 0
+        self._gathered: dict[int, None] = {}
+        """The weights of the latest forwards, in the order of their first use."""
+        self._graph_calls = 0
+        self.may_tune &= self.device.type in self.TUNING_DEVICES
+        self.layout.gathering.remove()
+        for hook in self.layout.zero._leaf_module_hooks:
+            hook.remove()
+        self._keep_accumulators()
+        super().compile(units, backend, own_passes)
+        self.layout.zero.persistent_parameters.clear()
+        self.layout.gathering.settle()
+
+    @override
+    def _phases(self) -> list[list[Pass]]:
+        from deepspeed.compile.passes import prefetch, selective_gather, zero3_compile
+
+        reduce = passes.Reduce(returns=False)  # A whole gradient must not outlive its reduction.
+        tuned = [zero3_compile.add_z3_gather_release, prefetch.schedule_prefetch, selective_gather.selective_gather]
+        plain: list[Pass] = [passes.gather_and_release, reduce]
+        return [plain, [passes.separate_gradients, *tuned, passes.remove_upstreams_reductions, reduce], plain]
+
+    @override
+    def _id_of(self, param: Tensor) -> int:
+        return vars(param)["ds_id"]
+
+    @override
+    def _compile_unit(self, unit: Unit, backend: Any) -> None:
+        unit.compile(functools.partial(self._compile_graph, backend), self._scope_of)
+
+    def _compile_graph(self, backend: Any, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if edited := set(edited_weights(graph, inputs)):
+            raise ConfigError(f"{some(self._names(edited.__contains__))}: a graph cannot edit a weight. {_WAY_OUT}")
+        copy_returned_views(graph, inputs)
+        compiled, used = backend(graph, inputs), [self._id_of(each) for each in inputs if _is_partitioned(each)]
+
+        def run(*arguments: Any) -> Any:
+            self._gathered.update(dict.fromkeys(used))
+            self._graph_calls += 1
+            return compiled(*arguments)
+
+        return run
+
+    def _keep_accumulators(self) -> None:
+        with unfrozen(self.shards):
+            self._accumulators = list(map(_accumulator, self.shards))
+
+    def _require_equal_gathers(self) -> None:
+        """Gathers of equal size go through unnoticed, and would mix the slices of different weights."""
+        gathered, self._gathered = list(self._gathered), {}
+        if not _is_equal_on_all_ranks(gathered):
+            orders = ranks.all_gather_object(gathered)
+            differing = {number for each in zip_longest(*orders) if len(set(each)) > 1 for number in each}
+            raise ShardError(
+                f"The ranks used {some(self._names(lambda param: self._id_of(param) in differing))} on some ranks "
+                "only, or in different orders. At stage 3 they gather each weight together. Use stage 2."
+            )
+
+    @override
+    def _register_executor(self) -> None:
+        self.runtime.register_graph_z3(EXECUTOR, list(map(self._id_of, self._params)))
+
+    @contextmanager
+    @override
+    def stepping(self, batch: Any, training: bool) -> Iterator[None]:
+        self._choose_phase(batch, training)
+        # The engine's hook that sets this mark is off. With it, a use of a weight gathers it.
+        with mock.patch.object(self.root._parameters, "_in_forward", True):
+            yield
+        if not training:
+            self._require_equal_gathers()
+
+    def _choose_phase(self, batch: Any, training: bool) -> None:
+        if self._phase != _PLAIN:  # Weights that are kept whole may have been edited since.
+            self.runtime.start_backward(True)
+            torch.ops.dc.end_backward(torch.empty(0), EXECUTOR, False)
+        self._steps += training
+        self.may_tune = self.may_tune and _is_equal_on_all_ranks([leaf.shape for leaf in tensors_in(batch)])
+        if (self._phase, self.may_tune) == (_TUNED, False) or (self.may_tune and self._is_warm()):
+            self._phase += 1
+            self._is_profiled = self._phase == _TUNED
+            self._launch(self._phase)
+
+    def _is_warm(self) -> bool:
+        return self._phase == _PLAIN and self._steps > _STEPS_BEFORE_TUNING
+
+    def _scope_of(self, module: nn.Module, arguments: Any) -> AbstractContextManager[None] | None:
+        if self.layout.gathering.is_paused(module):
+            return None
+        guarded = (each.shape if isinstance(each, Tensor) else each for each in tree_leaves(arguments))
+        self.may_tune = self.may_tune and _is_equal_on_all_ranks([x for x in guarded if isinstance(x, tuple | Real)])
+        # A rank might compile alone now, and the tuned passes need all. The next step goes back to the plain ones.
+        return None if self._phase == _TUNED and not self.may_tune else self._calling(module)
+
+    @contextmanager
+    def _calling(self, module: nn.Module) -> Iterator[None]:
+        """Between the graphs of a unit, a module's own lookup of a weight gathers it, and tells this object."""
+        from deepspeed.compile import z3_eager_fallback
+        from torch._dynamo.exc import BackendCompilerFailed
+
+        lookups = [each._parameters for each in module.modules() if hasattr(each._parameters, "_in_forward")]
+        calls = self._graph_calls
+        with (
+            _unguarded(list(module.parameters())),
+            mock.patch.object(z3_eager_fallback, "_ACTIVE_FALLBACK", self),
+            mock.patch.object(nn.Module, "named_parameters", _looked_up_parameters),
+        ):
+            try:
+                _mark(lookups, True)
+                yield
+            except BackendCompilerFailed as error:
+                if isinstance(error.inner_exception, ConfigError):
+                    raise error.inner_exception from None
+                raise
+            finally:
+                _mark(lookups, False)
+        # Past a break, a graph may depend on the data, and so be compiled on one rank alone.
+        self.may_tune = self.may_tune and not ranks.any_rank(self._graph_calls > calls + 1)
+
+    def record_gathered_param(self, param: Tensor) -> None:
+        self._gathered[self._id_of(param)] = None
+        self.layout.gathering.pin(param)
+
+    def record_param_access(self, param: Tensor) -> None:
+        pass
+
+    record_guard_suppressed_param = record_param_access
+
+    @override
+    def _take_gradients(self) -> dict[Tensor, Tensor]:
+        """The runtime overwrites the buffers in which they lie."""
+        return {param: gradient.clone() for param, gradient in super()._take_gradients().items()}
+
+    @override
+    def _run_and_reduce(
+        self, run: Callable[[], None], loss: Tensor | None, held: dict[Tensor, Tensor], scale: float | None, defer: bool
+    ) -> tuple[dict[Tensor, Tensor], Collection[Tensor]]:
+        if hooked := self._names(lambda param: param in self.shards and has_users_hooks(param)):
+            raise ConfigError(
+                f"{some(hooked)}: a hook on a gradient would not run, since at stage 3 DeepCompile reduces it inside "
+                f"the graph. {_WAY_OUT}"
+            )
+        self._require_equal_gathers()
+        self._keep_accumulators()
+        self.runtime.start_backward(True)
+        try:
+            with _unguarded(self._params):
+                used = self.reducer.run(run, loss)
+        except RuntimeError as error:
+            if "returned an invalid gradient" not in str(error):
+                raise
+            expected = str(error).rpartition("compatible with ")[2]
+            names = self._names(lambda param: expected.startswith(str(list(zero3.shape_of(param)))))
+            raise ShardError(
+                f"Eager code between the graphs of a compiled module used {some(names)} past its module, as through "
+                f"a list, where it is partitioned. Reach it as an attribute of its module. {_WAY_OUT}"
+            ) from error
+        return self.layout.take_reduced(used), ()
+
+    def _names(self, is_wanted: Callable[[Tensor], bool]) -> list[str]:
+        return [name for name, p in self.root.module.named_parameters() if is_wanted(p)]
+
+
+@contextmanager
+def _unguarded(params: Sequence[Tensor]) -> Iterator[None]:
+    """Graphs take the empty tensors as they are."""
+    guarded = list(filter(guard.is_guarded, params))
+    try:
+        for param in guarded:
+            guard.unguard(param)
+        yield
+    finally:
+        for param in guarded:
+            guard.guard(param, zero3.slices)
+
+
+_named_parameters = nn.Module.named_parameters
+
+
+def _looked_up_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+    """Eager code gathers a weight by looking it up, which `named_parameters` does not do."""
+    for name, param in _named_parameters(module, *args, **kwargs):
+        if not torch.compiler.is_compiling():
+            owner = next(each for each in module.modules() if any(own is param for own in each._parameters.values()))
+            getattr(owner, name.rpartition(".")[2])
+        yield name, param
+
+
+def _is_partitioned(value: Any) -> bool:
+    return isinstance(value, Tensor) and zero3.is_partitioned(value)
+
+
+def _is_equal_on_all_ranks(value: Any) -> bool:
+    return ranks.are_equal(zlib.crc32(repr(value).encode()))
+
+
+def _mark(lookups: Sequence[Any], in_forward: bool) -> None:
+    for lookup in lookups:
+        lookup._in_forward = in_forward
+
+
+def _accumulator(param: Tensor) -> Any:
+    """Autograd's node for the parameter, which remembers the shape that it had when the node was made."""
+    data = param.data
+    param.data = data.new_empty(()).expand(zero3.shape_of(param))
+    try:
+        with torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
+            return torch.autograd.graph.get_gradient_edge(param).node
+    finally:
+        param.data = data
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

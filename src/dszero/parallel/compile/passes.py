@@ -1,0 +1,158 @@
+"""Our graph passes, in the form that `engine.compile(schedule=...)` calls. Each edits its graph and returns None.
+
+For a pass that returns a graph, DeepCompile profiles with collectives, which would hang a rank that recompiles alone.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from dszero.errors import ConfigError
+from dszero.parallel.compile.reducer import reduce_gradient
+
+Pass = Callable[..., GraphModule | None]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What DeepCompile passes, in its order."""
+
+    module: GraphModule
+    graph_id: int
+    order: Any
+    profiles: Any
+    make_inputs: Callable[[], Any]
+    budget: float
+    parameters: Any
+    is_backward: bool
+
+    @property
+    def inputs(self) -> dict[int, int]:
+        """The id of each parameter, by its place among the forward's inputs and the backward's outputs."""
+        return {place: number for place, number, _ in self.profiles[self.graph_id].param_indices}
+
+
+class Reduce:
+    """Puts a node that hands a gradient to the reducer right behind the node that makes it.
+
+    With `returns`, autograd gets the gradient as well, so hooks and `torch.autograd.grad` work as in eager code.
+    """
+
+    def __init__(self, returns: bool) -> None:
+        self._returns = returns
+        self._slots: dict[int, dict[int, int]] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        context = Context(*arguments)
+        if not context.is_backward:
+            tensors = [place for place, value in enumerate(context.make_inputs()) if isinstance(value, Tensor)]
+            self._slots[context.graph_id] = {place: tensors.index(place) for place in context.inputs}
+            return
+        graph = context.module.graph
+        outputs = _outputs(graph)
+        for place, slot in self._slots[context.graph_id].items():
+            if (gradient := outputs[place]) is not None:
+                with graph.inserting_before(_first_after(gradient)):
+                    graph.call_function(reduce_gradient, (gradient, slot, self._returns)).meta["val"] = None
+                outputs[place] = gradient if self._returns else None
+        graph.output_node().args = (tuple(outputs),)
+        context.module.recompile()
+
+
+def gather_and_release(*arguments: Any) -> None:
+    """The engine's own nodes, without its profiler and scheduler. Each gather starts one weight ahead of its use."""
+    from deepspeed.compile.passes.zero3_compile import add_gather_and_release
+    from deepspeed.compile.util import get_deepcompile_handle
+
+    context = Context(*arguments)
+    module, parameters = context.module, context.parameters[context.graph_id]
+    weights = [node for node in module.graph.find_nodes(op="placeholder") if node.name in parameters.param_names]
+    module.graph = graph = add_gather_and_release(context.graph_id, module.graph, parameters, weights)
+    if not context.is_backward:
+        get_deepcompile_handle().register_graph_z3(context.graph_id, list(context.inputs.values()))
+
+    position = {node: number for number, node in enumerate(graph.nodes)}
+    waits = [wait for wait in _nodes_of(graph, torch.ops.dc.wait_allgather.default) if wait.users]
+    for wait in waits:
+        min(wait.users, key=position.__getitem__).prepend(wait)
+    position = {node: number for number, node in enumerate(graph.nodes)}
+    earlier: Any = None
+    for wait in sorted(waits, key=position.__getitem__):
+        gather: Any = wait.args[0]
+        (earlier or wait).prepend(gather)
+        if earlier is not None:  # The op ignores this argument, so it can hold Inductor to our order on every rank.
+            gather.update_arg(0, earlier.args[0])
+        earlier = wait
+    for wait in [wait for wait in _nodes_of(graph, torch.ops.dc.wait_allgather.default) if not wait.users]:
+        unused: Any = wait.args[0]
+        graph.erase_node(wait)
+        graph.erase_node(unused)
+    for node in graph.find_nodes(op="placeholder"):
+        if node.name in parameters.param_names:  # As it will be passed: partitioned.
+            node.meta["val"] = node.meta["val"].new_empty(0)
+    module.recompile()
+
+
+def separate_gradients(*arguments: Any) -> None:
+    """Upstream's pass takes a weight's gradient away from all its users, and `x + weight` gives both the same one."""
+    context = Context(*arguments)
+    graph = context.module.graph
+    outputs = _outputs(graph)
+    for place in context.inputs if context.is_backward else ():
+        if (gradient := outputs[place]) is not None and (len(gradient.users) > 1 or outputs.count(gradient) > 1):
+            with graph.inserting_before(_first_after(gradient)):
+                outputs[place] = graph.call_function(torch.ops.aten.clone.default, (gradient,))
+            outputs[place].meta.update(gradient.meta)
+    graph.output_node().args = (tuple(outputs),)
+
+
+def remove_upstreams_reductions(*arguments: Any) -> None:
+    """Return the gradients again, for `Reduce`."""
+    context = Context(*arguments)
+    graph, place_of = context.module.graph, {number: place for place, number in context.inputs.items()}
+    outputs = _outputs(graph)
+    for node in _nodes_of(graph, torch.ops.dc.end_backward.default):
+        graph.erase_node(node)
+    for node in _nodes_of(graph, torch.ops.dc.reduce_grad.default):
+        gradient, _, number = node.args
+        outputs[place_of[number]] = gradient  # type: ignore[index]
+        graph.erase_node(node)
+    graph.output_node().args = (tuple(outputs),)
+
+
+def users_pass(function: Pass) -> Pass:
+    def run(*arguments: Any) -> None:
+        context = Context(*arguments)
+        module = context.module
+        result = function(*arguments)
+        if isinstance(result, GraphModule) and result is not module:
+            module.graph = result.graph
+        module.graph.lint()
+        module.recompile()
+        outputs = _outputs(module.graph)
+        if any(node.args[2] and node.args[0] not in outputs for node in _nodes_of(module.graph, reduce_gradient)):
+            raise ConfigError(
+                f"compile.passes: {getattr(function, '__name__', function)} changes a gradient behind the node that "
+                "reduces it. Use replace_all_uses_with, so that the node gets the new value too."
+            )
+
+    return run
+
+
+def _outputs(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def _nodes_of(graph: Graph, target: Any) -> list[Node]:
+    return [node for node in graph.nodes if node.target is target]
+
+
+def _first_after(node: Node) -> Node:
+    node = node.next
+    while node.op == "placeholder":
+        node = node.next
+    return node

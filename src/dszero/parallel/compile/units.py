@@ -1,0 +1,80 @@
+"""The submodules that are compiled. The step around them stays eager, so that `self.log` breaks no graph."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from dszero.utils.modules import can_be_called, outermost, repeated_blocks
+from dszero.utils.patching import replaced
+
+Scope = Callable[[nn.Module, Any], AbstractContextManager[Any] | None]
+"""What surrounds a compiled call of the module, given its arguments. None makes that call eager."""
+
+_GRAPHS_PER_UNIT = 8
+
+
+class Unit:
+    """Stands in for a module's `forward`, so its hooks stay outside the graph and its parameters keep their names."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self._eager = module, module.forward
+        self.__signature__ = inspect.signature(self._eager)  # Hugging Face's `generate` chooses its arguments by it.
+        self._compiled: Callable[..., Any] | None = None
+
+    def compile(self, backend: Any, scope: Scope = lambda *_: nullcontext()) -> None:
+        self._compiled, self._scope = torch.compile(self._eager, backend=backend), scope
+
+    def uncompile(self) -> None:
+        self._compiled = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (
+            torch.compiler.is_compiling()
+            or self._compiled is None
+            or (scope := self._scope(self.module, (args, kwargs))) is None
+        ):
+            return self._eager(*args, **kwargs)
+        with scope:
+            return self._compiled(*args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy of the module, as for an average of the weights, is eager."""
+        return functools.partial, (type(self.module).forward, self.module)
+
+
+def modules_to_compile(module: nn.Module, whole: bool) -> list[nn.Module]:
+    """The repeated blocks, or, if there are none or the graphs should be `whole`, the children."""
+    found = (not whole and repeated_blocks(module)) or outermost(module, can_be_called)
+    users = [part for each in compiled_by_user(module) for part in each.modules()] if not whole else []
+    return [each for each in found if each not in users and not isinstance(each, torch.jit.ScriptModule)]
+
+
+def compiled_by_user(module: nn.Module) -> list[nn.Module]:
+    return outermost(module, lambda each: "_orig_mod" in each._modules or each._compiled_call_impl is not None)
+
+
+@contextmanager
+def as_units(modules: Sequence[nn.Module], must_compile: bool) -> Iterator[list[Unit]]:
+    """With `must_compile`, each submodule needs graphs of its own, and no rank may turn eager alone."""
+    units, config = list(map(Unit, modules)), torch._dynamo.config
+    # The limit is for one function, and units of different shapes share theirs. Past it they would silently be eager.
+    limit = max(
+        config.recompile_limit,
+        _GRAPHS_PER_UNIT * sum(len(list(each.modules())) if must_compile else 1 for each in modules),
+    )
+    accumulated = max(config.accumulated_recompile_limit, limit)
+    fails = must_compile or config.fail_on_recompile_limit_hit
+    with ExitStack() as scope:
+        scope.enter_context(
+            config.patch(
+                recompile_limit=limit, accumulated_recompile_limit=accumulated, fail_on_recompile_limit_hit=fails
+            )
+        )
+        for unit in units:
+            scope.enter_context(replaced(unit.module, "forward", unit))
+        yield units

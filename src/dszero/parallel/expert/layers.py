@@ -1,0 +1,107 @@
+"""The forward of a module whose experts are divided. The model's own code routes the tokens and runs the experts.
+
+AutoEP would put a router and weights of its own in their place, and DeepSpeed's `MoE` needs equal batches.
+"""
+
+import functools
+import inspect
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dszero.distributed.dims import MODEL_PARALLEL
+from dszero.errors import ShardError
+from dszero.parallel.expert.dispatch import Dispatch
+from dszero.parallel.expert.plan import ExpertPlan, is_listed
+from dszero.state.params import model_parallel
+from dszero.utils.patching import method_wrapped, replaced
+
+StartDispatch = Callable[[nn.Module, Tensor, Tensor], Dispatch]
+
+
+@contextmanager
+def sharded_forwards(plan: ExpertPlan, start_dispatch: StartDispatch) -> Iterator[None]:
+    cuts = plan.cuts()
+    with ExitStack() as scope:
+        for experts, name in plan.layers.items():
+            kind = _Listed if is_listed(experts) else _Stacked
+            weights = [param for param in experts.parameters() if param in cuts]
+            forward = kind(experts, name, weights, plan, start_dispatch)
+            scope.enter_context(method_wrapped(experts, "forward", torch.compiler.disable(forward.run)))
+            # A checkpoint inside an expert calls these again in the backward.
+            for part in forward.own.modules() if isinstance(forward, _Listed) else ():
+                if not isinstance(part, nn.ModuleList):
+                    scope.enter_context(method_wrapped(part, "forward", _run_unguarded))
+        yield
+
+
+def _run_unguarded(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Past the guard that shows the user's code whole shapes."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return forward(*args, **kwargs)
+
+
+class _ShardedExperts(ABC):
+    def __init__(
+        self, experts: Any, name: str, weights: list[Any], plan: ExpertPlan, start_dispatch: StartDispatch
+    ) -> None:
+        self._experts, self._name, self._weights = experts, name, weights
+        self._dims, self._start_dispatch = plan.dims, functools.partial(start_dispatch, experts)
+
+    def run(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        held = set(map(model_parallel.is_gathered, self._weights))
+        if held == {True}:
+            return forward(*args, **kwargs)
+        if True in held:
+            raise ShardError(f"Some weights of {self._name} are gathered, and some are not. Gather the whole module.")
+        return self._run_sharded(forward, *(inspect.signature(forward).bind(*args, **kwargs).args if kwargs else args))
+
+    @abstractmethod
+    def _run_sharded(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor: ...
+
+
+class _Stacked(_ShardedExperts):
+    def _run_sharded(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor:
+        tokens, choices, scores = args
+        chosen = choices.reshape(-1)
+        counts = chosen.new_zeros(self._experts.num_experts).scatter_add_(0, chosen, torch.ones_like(chosen))
+        order = chosen.argsort(stable=True)
+        dispatch = self._start_dispatch(counts, tokens[order // choices.shape[-1]])
+        returned = dispatch.back(self._run_own(forward, dispatch.arrived, dispatch.counts))
+        results = torch.empty_like(returned).index_copy_(0, order, returned).unflatten(0, choices.shape)
+        return (results * scores.unsqueeze(-1)).sum(1).to(tokens.dtype)
+
+    def _run_own(self, forward: Callable[..., Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+        (ranks, own), arrived = counts.shape, len(rows)
+        choices = torch.arange(own, device=rows.device).repeat(ranks)
+        if arrived:
+            choices = choices.repeat_interleave(counts.flatten(), output_size=arrived)
+        else:  # The backward must come through here all the same.
+            rows, choices = nn.functional.pad(rows, (0, 0, 0, 1)), choices[:1]
+        with replaced(self._experts, "num_experts", own):
+            results = _run_unguarded(forward, rows, choices[:, None], rows.new_ones(len(rows), 1))
+        return results if arrived else results[:0]
+
+
+class _Listed(_ShardedExperts):
+    @functools.cached_property
+    def own(self) -> nn.ModuleList:
+        count = len(self._experts.deepspeed_experts) // self._dims.ep
+        return self._experts.deepspeed_experts[self._dims.index(*MODEL_PARALLEL) * count :][:count]
+
+    def _run_sharded(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor:
+        """An expert takes each rank's rows by themselves, as under DDP, since it may mix the rows of a call."""
+        (slots,), own = args, self.own
+        _, count, capacity, _ = slots.shape
+        dispatch = self._start_dispatch(torch.full((count,), capacity, device=slots.device), slots.flatten(0, 2))
+        inputs = dispatch.arrived.split([rows // len(own) for rows in dispatch.arrivals for _ in own])
+        outputs = [_run_unguarded(expert, rows[None, None]) for expert, rows in zip(itertools.cycle(own), inputs)]
+        results = torch.cat([each[0] if isinstance(each, tuple) else each for each in outputs], 2).flatten(0, 2)
+        if torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights):
+            results.requires_grad_()  # This rank's experts may be frozen, while another's need its gradients.
+        return dispatch.back(results).unflatten(0, (1, count, capacity))

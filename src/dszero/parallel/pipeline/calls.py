@@ -1,0 +1,90 @@
+"""The calls that a step makes of its layers: their order, and how a later stage replays them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from dszero.errors import PipelineError
+from dszero.parallel.pipeline.placeholder import Outline
+from dszero.parallel.pipeline.plan import Plan
+
+
+@dataclass
+class Call:
+    """All the ways in which a layer hands out values. A later stage gets a placeholder by each of them."""
+
+    name: str
+    result: Outline | None = None
+    hooked: list[tuple[str, Outline]] = field(default_factory=list)
+    """What the forward hooks of the layer's parts saw. Hugging Face collects a router's logits by such hooks."""
+    attributes: list[tuple[str, str, Outline]] = field(default_factory=list)
+
+    @contextmanager
+    def noting_hooks(self, layer: nn.Module) -> Iterator[None]:
+        with ExitStack() as scope:
+            for name, part in layer.named_modules(prefix=self.name):
+                if part._forward_hooks and part is not layer:
+
+                    def note(_: nn.Module, args: Any, kwargs: Any, output: Any, name: str = name) -> None:
+                        self.hooked.append((name, Outline.of((args, kwargs, output))))
+
+                    scope.enter_context(part.register_forward_hook(note, with_kwargs=True))
+            yield
+
+    def replay(self, root: nn.Module, device: torch.device, known: dict[int, Tensor]) -> Any:
+        for name, outline in self.hooked:
+            part, (args, kwargs, output) = root.get_submodule(name), outline.fill(device, name)
+            for key, hook in list(part._forward_hooks.items()):
+                hook(part, args, *[kwargs] * (key in part._forward_hooks_with_kwargs), output)
+        for name, attribute, outline in self.attributes:
+            vars(root.get_submodule(name))[attribute] = outline.fill(device, f"{name}.{attribute}")
+        assert self.result is not None
+        return self.result.fill(device, self.name, known)
+
+
+class Order:
+    """Holds one pass against the list of layers. A layer may be left out, or called several times in a row."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._layer = plan, -1
+        self._called: list[nn.Module] = []
+        """Of the present layer."""
+
+    def enter(self, module: nn.Module) -> int:
+        """The index of the layer to which this call belongs."""
+        plan = self._plan
+        ahead = [index for index in plan.places[module] if index >= self._layer]
+        if not ahead:
+            raise PipelineError(
+                f"The step calls {plan.names[module]} after {plan.names[self._called[-1]]}, which comes later in the "
+                "pipeline. A step may call the model only once, and pipeline_layers() must be in the calls' order."
+            )
+        layer = ahead[1] if len(ahead) > 1 and ahead[0] == self._layer and module in self._called else ahead[0]
+        if (skipped := plan.stage_of(self._layer) + 1) < plan.stage_of(layer):
+            raise PipelineError(
+                f"The step calls {plan.names[module]} before any layer of stage {skipped}, such as "
+                f"{self._first_of(skipped)}. pipeline_layers() must be in the order of the calls."
+            )
+        self._called = [*self._called, module] if layer == self._layer else [module]
+        self._layer = layer
+        return layer
+
+    def require_end(self) -> None:
+        if (missed := self._plan.stage_of(self._layer) + 1) < self._plan.dims.pp:
+            raise PipelineError(
+                f"The step returned without calling any layer of stage {missed}, such as {self._first_of(missed)}. "
+                "In a pipeline, each step must call the model."
+            )
+
+    def refuse_other_path(self, module: nn.Module) -> NoReturn:
+        raise PipelineError(
+            f"The step reaches {self._plan.names[module]} by another path on stage {self._plan.dims.pp_rank} than on "
+            "the stage before. Its branches may depend on the batch and on random draws, but not on the rank."
+        )
+
+    def _first_of(self, stage: int) -> str:
+        return self._plan.names[self._plan.layers_of_stage(stage)[0][0]]

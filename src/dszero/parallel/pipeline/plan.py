@@ -1,0 +1,110 @@
+"""Which stage has which layers, weights and buffers."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from dszero.config.pipeline import stage_bounds
+from dszero.distributed import ranks
+from dszero.distributed.dims import ParallelDims
+from dszero.parallel.pipeline.layers import Layer, layers_of, parameters_in
+from dszero.state.params import owners, pipeline_stage
+from dszero.state.params.zero3 import shape_of
+from dszero_configs.schema import PipelineConfig
+
+
+@dataclass(frozen=True)
+class Plan:
+    module: nn.Module
+    dims: ParallelDims
+    layers: list[Layer]
+    bounds: list[int]
+    """The index of each stage's first layer, and then the number of layers."""
+
+    @classmethod
+    def of(cls, module: nn.Module, config: PipelineConfig, dims: ParallelDims) -> "Plan":
+        # Finding a decoder's layers takes a forward, which a module that an earlier run left in stages cannot do.
+        layers = vars(module).get("_dszero_layers") if is_in_stages(module) else None
+        layers = layers if layers and not hasattr(module, "pipeline_layers") else layers_of(module)
+        return cls(module, dims, layers, stage_bounds(config, [_size([layer]) for layer in layers]))
+
+    def renewed(self) -> "Plan":
+        """With the same cuts, and any parameters that the user has added in mid-run."""
+        if hasattr(self.module, "pipeline_layers"):
+            layers = layers_of(self.module)
+            return dataclasses.replace(self, layers=layers, bounds=[*self.bounds[:-1], len(layers)])
+        return self
+
+    def stage_of(self, layer: int) -> int:
+        return bisect.bisect_right(self.bounds, layer) - 1
+
+    def layers_of_stage(self, stage: int) -> list[Layer]:
+        return self.layers[self.bounds[stage] : self.bounds[stage + 1]]
+
+    def stages_of_parameters(self) -> dict[Tensor, list[int]]:
+        stages: dict[Tensor, dict[int, None]] = {}
+        for index, layer in enumerate(self.layers):
+            for param in parameters_in(layer):
+                stages.setdefault(param, {})[self.stage_of(index)] = None
+        return {param: list(each) for param, each in stages.items()}
+
+    def place_weights(self, unshard: Callable[[Tensor], None] = lambda _: None) -> None:
+        """Leave each weight on its own stages only, one at a time. Every rank must call this."""
+        wanted = self.stages_of_parameters()
+        by_stage = [[p for p, stages in wanted.items() if stages[0] == stage] for stage in range(self.dims.pp)]
+        # The stages take turns, so that a rank lets go of the others' weights as fast as it gets its own.
+        for param in (p for turn in itertools.zip_longest(*by_stage) for p in turn if p is not None):
+            home = pipeline_stage.home_of(param) if pipeline_stage.is_placed(param) else None
+            if home is None or (home.dims, home.stages) != (self.dims, wanted[param]):
+                owners.unshard(nn.ParameterList([param]))
+                unshard(param)
+                pipeline_stage.place(param, self.dims, wanted[param])
+        pipeline_stage.protect(self.module)
+        vars(self.module)["_dszero_layers"] = self.layers
+
+    @torch.no_grad()
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of each layer, as that layer's own stage has them."""
+        done: set[Tensor] = set()
+        for stage in range(self.dims.pp):
+            modules = [each for layer in self.layers_of_stage(stage) for each in layer if isinstance(each, nn.Module)]
+            for buffer in (buffer for module in modules for buffer in module.buffers() if buffer not in done):
+                done.add(buffer)
+                value = buffer.to(ranks.collective_device(buffer.device)).contiguous()
+                dist.broadcast(value, self.dims.rank_of_stage(stage), self.dims.group("pp"))
+                buffer.data.copy_(value)
+
+    @functools.cached_property
+    def names(self) -> dict[nn.Module | Tensor, str]:
+        return {each: name for name, each in (*self.module.named_modules(), *self.module.named_parameters())}
+
+    @functools.cached_property
+    def places(self) -> dict[nn.Module, list[int]]:
+        """The layers that list each module."""
+        places: dict[nn.Module, list[int]] = {}
+        for index, layer in enumerate(self.layers):
+            for module in (member for member in layer if isinstance(member, nn.Module)):
+                places.setdefault(module, []).append(index)
+        return places
+
+    def describe(self) -> Iterator[str]:
+        for stage, (start, stop) in enumerate(itertools.pairwise(self.bounds)):
+            layers = self.layers[start:stop]
+            names = dict.fromkeys([self.names[layers[0][0]], self.names[layers[-1][-1]]])
+            numbers = f"layer {start}" if stop == start + 1 else f"layers {start}-{stop - 1}"
+            yield f"stage {stage}: {numbers} ({' to '.join(names)}), {_size(layers):,} parameters"
+
+
+def is_in_stages(module: nn.Module) -> bool:
+    return any(map(pipeline_stage.is_placed, module.parameters()))
+
+
+def _size(layers: list[Layer]) -> int:
+    return sum(shape_of(param).numel() for param in {param for layer in layers for param in parameters_in(layer)})

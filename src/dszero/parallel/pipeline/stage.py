@@ -1,0 +1,287 @@
+"""One stage's share of the user's step.
+
+Every stage runs the step on every micro-batch. A layer of an earlier stage computes nothing, and returns placeholders.
+The stage's first layer gets the tensors that crossed the cut. The call of a later stage's layer ends the step, and its
+input is what crosses next. Masks, positions and labels come from the batch, which every stage has.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from dszero.errors import PipelineError
+from dszero.parallel.pipeline.audit import Audit
+from dszero.parallel.pipeline.calls import Call, Order
+from dszero.parallel.pipeline.placeholder import Outline, Placeholder, placeholder_for, require_values
+from dszero.parallel.pipeline.plan import Plan
+from dszero.state.params import pipeline_stage
+from dszero.state.params.zero3 import shape_of
+from dszero.utils import rng
+from dszero.utils.patching import replaced
+
+
+class Step(Protocol):
+    """The user's step, on the micro-batches of one batch."""
+
+    def run(self, index: int) -> Tensor | None:
+        """Returns what to differentiate, if anything."""
+
+    def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_last: bool) -> Any: ...
+
+    def conclude(self, route: Callable[[Any], AbstractContextManager[None]], is_last: bool) -> None:
+        """After the last backward."""
+
+
+@dataclass
+class Notes:
+    """What a stage tells the next about a micro-batch."""
+
+    calls: list[Call]
+    places: list[int] = field(default_factory=list)
+    """Of each tensor that crosses, among the leaves of the next layer's arguments."""
+    returned: dict[int, int] = field(default_factory=dict)
+    """For each leaf of the last call's result that crosses as it is, which of the tensors it is."""
+
+
+@dataclass
+class Crossing:
+    tensors: list[Tensor] = field(default_factory=list)
+    notes: Notes | None = None
+    """None after a failure, and from the last stage."""
+
+
+class Cut(BaseException):
+    """Ends the step at a later stage's layer. Not an `Exception`, which the user's code might catch."""
+
+
+class Stage:
+    """Serves one batch. After a failure it keeps to the schedule without computing, so that no other stage hangs."""
+
+    def __init__(
+        self, plan: Plan, step: Step, micro_batches: int, device: torch.device, seed: int, training: bool, audit: bool
+    ) -> None:
+        self.plan, self.step, self.micro_batches, self.training = plan, step, micro_batches, training
+        self.device, self.seed = device, seed
+        self.failure: Exception | None = None
+        self.is_cut_short = False
+        """Whether this stage or an earlier one has failed."""
+        self._audits, self._index = audit, -1
+        self._pass: _Pass | _Routed | None = None
+
+    @contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with ExitStack() as scope:
+            scope.enter_context(rng.preserved_rng(self.device))
+            # In evaluation, torch's transformer would pass nested tensors between its layers.
+            scope.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+            for module in self.plan.places:
+                call = functools.partial(self._call, module, module.forward)
+                scope.enter_context(replaced(module, "forward", call))
+            for param in self.plan.module.parameters():
+                if pipeline_stage.is_placed(param) and not pipeline_stage.home_of(param).is_here:
+                    vars(param)["ds_on_use"] = self._stand_in
+                    scope.callback(vars(param).pop, "ds_on_use")
+            yield
+
+    def _stand_in(self, param: Tensor) -> Tensor:
+        return placeholder_for(shape_of(param), param.dtype, self.device, f"the weight {self.plan.names[param]}")
+
+    def _call(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._pass is None or self._pass.is_inside_layer:  # A recomputation, or a part of another layer.
+            return forward(*args, **kwargs)
+        return self._pass.call(module, forward, args, kwargs)
+
+    def forward(self, received: Crossing | None) -> Crossing:
+        self._index += 1
+        if self.failure or (received and received.notes is None):
+            self.is_cut_short = True
+            return Crossing()
+        audit = Audit() if self._audits and self._index == 0 and not self.plan.dims.is_last_stage else None
+        self._pass = current = _Pass(self, self._index, received, audit)
+        try:
+            return current.run()
+        except Exception as error:
+            self.failure = error
+            return Crossing()
+        finally:
+            self._pass = None
+
+    def backward(self, outputs: Crossing, gradients: Sequence[Tensor | None] | None) -> None:
+        """`gradients` is None on the last stage, whose output is the loss."""
+        given = [None] * len(outputs.tensors) if gradients is None else gradients
+        pairs = zip(outputs.tensors, given, strict=True)
+        roots = [(each, grad) for each, grad in pairs if each.requires_grad and (gradients is None or grad is not None)]
+        try:
+            if roots and not self.failure:
+                torch.autograd.backward([each for each, _ in roots], [grad for _, grad in roots])
+        except Exception as error:
+            self.failure = error
+
+    def conclude(self) -> None:
+        @contextmanager
+        def route(call: Callable[..., Any]) -> Iterator[None]:
+            self._pass = _Routed(self.plan, call)
+            try:
+                yield
+            finally:
+                self._pass = None
+
+        if not self.failure and not self.is_cut_short:
+            rng.reseed(self.device, self.seed, 0)
+            self.step.conclude(route, self.plan.dims.is_last_stage)
+
+
+class _Routed:
+    """A pass in which `call` gets each layer's name, a function that runs it, and its arguments."""
+
+    def __init__(self, plan: Plan, call: Callable[..., Any]) -> None:
+        self._plan, self._call, self.is_inside_layer = plan, call, False
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.is_inside_layer = True
+        try:
+            return self._call(self._plan.names[module], lambda: forward(*args, **kwargs), (args, kwargs))
+        finally:
+            self.is_inside_layer = False
+
+
+class _Pass:
+    """The forward of one micro-batch."""
+
+    def __init__(self, stage: Stage, index: int, received: Crossing | None, audit: Audit | None) -> None:
+        self.stage, self.plan, self.index, self.audit = stage, stage.plan, index, audit
+        self.is_inside_layer = False
+        self._earlier = received.notes if received and received.notes else Notes([])
+        self._received = received.tensors if received else []
+        self._copies: dict[int, Tensor] = {}
+        self._order, self._calls = Order(stage.plan), list[Call]()
+        self._returned: list[tuple[Any, int | None]] = []
+        self._crossing: Crossing | None = None
+
+    def run(self) -> Crossing:
+        rng.reseed(self.stage.device, self.stage.seed, self.index)
+        try:
+            loss = self.stage.step.run(self.index)
+        except Cut:
+            loss = None
+        if self._crossing is not None:
+            return self._crossing
+        self._order.require_end()
+        return Crossing([] if loss is None else [loss])
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._crossing is not None:
+            raise Cut
+        layer = self._order.enter(module)
+        owner, own = self.plan.stage_of(layer), self.plan.dims.pp_rank
+        if owner > own:
+            self._crossing = self._cut(module, args, kwargs)
+            raise Cut
+        run = (
+            functools.partial(self._compute, module, forward, args, kwargs)
+            if owner == own
+            else lambda: self._skip(module)
+        )
+        is_last = layer == len(self.plan.layers) - 1
+        result = self.stage.step.call_layer(self.plan.names[module], run, (args, kwargs), is_last)
+        # Dropout then depends on no other stage, and later draws are equal on all. A recomputation would not repeat it.
+        if owner < own or not _may_be_recomputed():
+            rng.reseed(self.stage.device, self.stage.seed, self.index, len(self._calls))
+        return result
+
+    def _skip(self, module: nn.Module) -> Any:
+        earlier, number = self._earlier.calls, len(self._calls)
+        if number >= len(earlier) or earlier[number].name != self.plan.names[module]:
+            self._order.refuse_other_path(module)
+        self._calls.append(earlier[number])
+        returned = self._earlier.returned if number + 1 == len(earlier) else {}
+        if returned and self.stage.training and not torch._C._is_fwd_grad_enabled():
+            self._refuse_checkpoint(module)
+        known = {place: self._copy_of(which) for place, which in returned.items()}
+        return earlier[number].replay(self.plan.module, self.stage.device, known)
+
+    def _copy_of(self, which: int) -> Tensor:
+        """What was received is a leaf, which a layer could not change in place."""
+        if which not in self._copies:
+            self._copies[which] = self._received[which].clone()
+        return self._copies[which]
+
+    def _compute(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._earlier.calls and len(self._calls) <= len(self._earlier.calls):
+            args, kwargs = self._enter(module, args, kwargs)
+        name = self.plan.names[module]
+        require_values((args, kwargs), f"is passed to {name}")
+        call, self.is_inside_layer = Call(name), True
+        try:
+            with ExitStack() as scope:
+                if not self.plan.dims.is_last_stage:
+                    scope.enter_context(call.noting_hooks(module))
+                if self.audit:
+                    scope.enter_context(self.audit.watching(module, call))
+                result = forward(*args, **kwargs)
+        finally:
+            self.is_inside_layer = False
+        self._calls.append(call)
+        if not self.plan.dims.is_last_stage:
+            call.result = Outline.of(result)
+            self._returned = [(leaf, _version(leaf)) for leaf in tree_leaves(result)]
+            if self.audit:
+                self.audit.note_result(result)
+        return result
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        leaves, structure = tree_flatten((args, kwargs))
+        if len(self._calls) < len(self._earlier.calls) or max(self._earlier.places, default=-1) >= len(leaves):
+            self._order.refuse_other_path(module)
+        for which, place in enumerate(self._earlier.places):
+            if not isinstance(leaves[place], Placeholder):
+                continue  # It has come with the last layer's result, or this stage could compute it itself.
+            if self.stage.training and _may_be_recomputed():
+                self._refuse_checkpoint(module)
+            leaves[place].become(self._received[which].clone())
+        return tree_unflatten(leaves, structure)
+
+    def _refuse_checkpoint(self, module: nn.Module) -> NoReturn:
+        raise PipelineError(
+            f"{self.plan.names[module]} is called inside a checkpoint at a cut of the pipeline, which would lose the "
+            "gradient there. Use the strategy's activation_checkpointing instead."
+        )
+
+    def _cut(self, module: nn.Module, args: Any, kwargs: Any) -> Crossing:
+        leaves = tree_leaves((args, kwargs))
+        first = len(tree_leaves([*args, *kwargs.values()][:1]))
+        returned = {id(leaf) for leaf, _ in self._returned}
+        places = [
+            place
+            for place, leaf in enumerate(leaves)
+            if isinstance(leaf, Tensor) and (place < first or id(leaf) in returned)
+        ]
+        tensors = [leaves[place] for place in places]
+        require_values(tensors, f"is passed to {self.plan.names[module]}")
+        if self.audit:
+            self.audit.require_nothing_left_behind(tensors)
+        which = {id(tensor): index for index, tensor in enumerate(tensors)}
+        unchanged = {
+            place: which[id(leaf)]
+            for place, (leaf, version) in enumerate(self._returned)
+            if id(leaf) in which and version is not None and version == _version(leaf)
+        }
+        return Crossing(tensors, Notes(self._calls, places, unchanged))
+
+
+def _version(leaf: Any) -> int | None:
+    return leaf._version if isinstance(leaf, Tensor) and not leaf.is_inference() else None
+
+
+def _may_be_recomputed() -> bool:
+    """A reentrant checkpoint runs in an autograd function, and the other kind under hooks for saved tensors."""
+    if torch.is_inference_mode_enabled():
+        return False
+    return not torch._C._is_fwd_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

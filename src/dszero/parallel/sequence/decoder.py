@@ -1,0 +1,195 @@
+"""Runs the blocks, the head and the loss of a Hugging Face decoder on this rank's part of the sequence.
+
+The model itself embeds the whole sequence and makes its masks and positions, so those are as without dszero.
+"""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from dszero.distributed.dims import ParallelDims
+from dszero.errors import ConfigError, StepError
+from dszero.parallel.sequence import collectives
+from dszero.parallel.sequence.attention import WHOLE_LENGTH, Attention
+from dszero.utils.modules import decoder_blocks, outermost
+from dszero.utils.patching import OwnHook, method_wrapped, replaced
+
+_IGNORED = -100
+_CACHES = ("cache", "past_key_values")
+_OF_SHAPES = re.compile(r"must match|is invalid for input of size|Expected size|[Ss]hape mismatch")
+_OF_EACH_BLOCK = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+def decoders_in(module: nn.Module) -> list[Any]:
+    return outermost(module, lambda each: decoder_blocks(each) is not None)
+
+
+def sequence_problems(module: nn.Module, dims: ParallelDims) -> Iterator[str]:
+    if not (decoders := decoders_in(module)):
+        name = type(module).__name__
+        yield f"parallel.sequence={dims.sp} needs a Hugging Face decoder, and {name} has none. Remove it."
+    for model in decoders:
+        yield from _decoder_problems(model, dims)
+
+
+def _decoder_problems(model: Any, dims: ParallelDims) -> Iterator[str]:
+    size = dims.sp
+    setting, name, config = f"parallel.sequence={size}", type(model).__name__, model.config.get_text_config()
+    mixes_tokens = any(isinstance(each, nn.Conv1d) for each in model.modules())
+    if getattr(config, "attn_temperature_tuning", False):
+        yield f"{setting}: {name} scales its queries by their place in a rank's part. Remove the setting."
+    if mixes_tokens or not model._supports_attention_backend or config.is_encoder_decoder:
+        yield f"{setting}: {name} mixes its tokens outside of transformers' attention functions. Remove the setting."
+        return
+    if config._attn_implementation == "eager":
+        yield f"{setting} does not work with eager attention. Load {name} with attn_implementation='sdpa'."
+    heads = config.num_attention_heads
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]
+    if size not in fitting:
+        nearest = dims.nearest_size(size, fitting.__contains__)
+        yield f"{setting} does not divide {name}'s {heads} heads and {key_heads} key heads. Set it to {nearest}."
+
+
+class SplitDecoder:
+    def __init__(self, model: Any, group: dist.ProcessGroup, attention: Attention, is_on: Callable[[], bool]) -> None:
+        """`is_on` says whether all ranks of `group` are running the same code at the moment."""
+        self._model, self._group, self._attention, self._is_on = model, group, attention, is_on
+        self._blocks = list(decoder_blocks(model) or ())
+        self._signature = inspect.signature(type(model).forward)
+        self._length: int | None = None
+        """Of the whole sequence, during a call that is split."""
+        self._has_labels = self._splits_head = False
+
+    @contextmanager
+    def splitting(self) -> Iterator[None]:
+        """It wraps `forward`, since `peft` calls that past the hooks."""
+        model, head = self._model, self._model.get_output_embeddings()
+        with ExitStack() as scope:
+            for name, wrapper in (("forward", self._forward), ("generate", self._generate)):
+                if hasattr(model, name):
+                    scope.enter_context(method_wrapped(model, name, wrapper))
+            for block in self._blocks:
+                scope.enter_context(block.register_forward_pre_hook(OwnHook(self._cut_block_input), with_kwargs=True))
+            scope.enter_context(self._blocks[-1].register_forward_hook(OwnHook(self._join_blocks), with_kwargs=True))
+            if head is not None:
+                scope.enter_context(head.register_forward_pre_hook(OwnHook(self._cut_head_input)))
+                scope.enter_context(head.register_forward_hook(OwnHook(self._join_logits)))
+                if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
+                    loss = _Loss(self._loss, model.loss_function)
+                    scope.enter_context(replaced(model, "_loss_function", loss))
+            yield
+
+    def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(self, "_is_on", lambda: False):
+            return generate(*args, **kwargs)
+
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        given = {**self._signature.bind_partial(None, *args).arguments, **kwargs}
+        if any(isinstance(given.get(key), _NoCache) for key in _CACHES):
+            raise StepError("parallel.sequence fills a cache only if asked to. Pass use_cache=True in the first call.")
+        has_cache = given.get("use_cache") or any(given.get(key) is not None for key in _CACHES)
+        if not self._is_on() or (has_cache and not torch.is_grad_enabled()):
+            return forward(*args, **kwargs)
+        tokens = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
+        self._require_splittable(given, tokens.shape[1], has_cache)
+        self._length, self._has_labels, calls = tokens.shape[1], given.get("labels") is not None, self._attention.calls
+        try:
+            output = forward(*args, **{**kwargs, "use_cache": False, WHOLE_LENGTH: self._length})
+        except RuntimeError as error:
+            if isinstance(error, torch.OutOfMemoryError) or not _OF_SHAPES.search(str(error)):
+                raise
+            raise StepError(
+                f"parallel.sequence: {type(self._model).__name__} failed on a part of the sequence ({error}). If it "
+                "runs without the setting, it cannot be split."
+            ) from error
+        finally:
+            self._length = None
+        if given.get("use_cache") is None and getattr(self._model.config, "use_cache", False):
+            for key in (key for key in _CACHES if key in getattr(output, "__dataclass_fields__", ())):
+                output[key] = _NoCache()
+        if self._attention.calls - calls < len(self._blocks):
+            raise ConfigError(
+                f"parallel.sequence: some blocks of {type(self._model).__name__} did not attend through transformers' "
+                "attention functions, so they would not see the other ranks' tokens. Remove the setting."
+            )
+        return output
+
+    def _require_splittable(self, given: dict[str, Any], length: int, has_cache: bool) -> None:
+        size, config = self._group.size(), self._model.config
+        problems = [
+            f"parallel.sequence={size} would give {key} for a part of the tokens only. Set {key}=False."
+            for key in _OF_EACH_BLOCK
+            if (getattr(config, key, False) if given.get(key) is None else given[key])
+        ]
+        if has_cache:
+            problems.append(f"parallel.sequence={size} cannot fill a cache in training. Pass use_cache=False.")
+        if length % size:
+            problems.append(
+                f"parallel.sequence={size} does not divide a sequence of {length} tokens. Pad it to "
+                f"{-(-length // size) * size}, as a tokenizer's pad_to_multiple_of={size} does."
+            )
+        if problems:
+            raise StepError(*problems)
+
+    def _cut_block_input(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        def cut(tensor: Tensor) -> Tensor:
+            is_whole = tensor.ndim > 1 and tensor.shape[1] == kwargs[WHOLE_LENGTH]
+            return collectives.entering(tensor, self._group) if is_whole else tensor
+
+        if WHOLE_LENGTH not in kwargs:
+            return None
+        by_token = {
+            key: kwargs[key] for key in ("hidden_states", "position_ids", "position_embeddings") if key in kwargs
+        }
+        first, by_token = tree_map_only(Tensor, cut, (args[:1], by_token))
+        return (*first, *args[1:]), kwargs | by_token
+
+    def _join_blocks(self, _: nn.Module, __: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        if WHOLE_LENGTH not in kwargs:
+            return None
+        if isinstance(output, Tensor):
+            return collectives.joined(output, self._group)
+        return (collectives.joined(output[0], self._group), *output[1:])
+
+    def _cut_head_input(self, _: nn.Module, args: Any) -> Any:
+        self._splits_head = self._has_labels and args[0].ndim == 3 and args[0].shape[1] == self._length
+        return (collectives.own_part(args[0], self._group), *args[1:]) if self._splits_head else None
+
+    def _join_logits(self, _: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
+        return collectives.joined(logits, self._group, on_demand=True) if self._splits_head else None
+
+    def _loss(
+        self, original: Callable[..., Tensor], logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """The whole batch's loss, from each rank's sum over its own tokens."""
+        part = collectives.unjoined(logits)
+        if part is None:
+            return original(logits, labels, *args, **kwargs)
+        ignored, shifted = kwargs.get("ignore_index", _IGNORED), kwargs.get("shift_labels")
+        shifted = F.pad(labels[:, 1:], (0, 1), value=ignored) if shifted is None else shifted.view(logits.shape[:2])
+        if kwargs.get("num_items_in_batch") is None:
+            kwargs["num_items_in_batch"] = (shifted != ignored).sum()
+        kwargs["shift_labels"] = collectives.own_part(shifted, self._group)
+        return collectives.summed(original(part, None, *args, **kwargs), self._group)
+
+
+class _Loss(functools.partial[Tensor]):
+    def __reduce__(self) -> Any:
+        """A copy of the model gets the original."""
+        return copy.copy, self.args
+
+
+class _NoCache:
+    """In the place of the cache that the model would fill by default. With None, a next call would lack its prefix."""

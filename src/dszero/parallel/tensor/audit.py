@@ -1,0 +1,118 @@
+"""Checks in the first step that a plan leaves the model's result as it was. A wrong one need not raise by itself."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from dszero.distributed import ranks
+from dszero.errors import ConfigError, StepError, some
+from dszero.parallel.tensor.plan import COLUMN, ROW, SHARED, Plan
+from dszero.state.params import model_parallel
+from dszero.state.sharded_tensor import local
+from dszero.state.view import ShardView
+from dszero.utils.modules import can_be_called
+from dszero.utils.patching import OwnHook
+
+
+@contextmanager
+def comparing_blocks(plan: Plan, view: ShardView) -> Iterator[None]:
+    """At its first call, a block of each class also runs with whole weights."""
+    names, checked = {block: name for name, block in plan.module.named_modules()}, set[type]()
+
+    def compare(block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        is_whole = any(map(model_parallel.is_gathered, block.parameters()))
+        if type(block) in checked or is_whole or not (view.in_step and plan.module.training):
+            return
+        checked.add(type(block))
+        with torch.no_grad(), _evaluating(block):
+            in_pieces = _trace(block, args, kwargs, plan, parts=1)
+            with view.gathered([block], list(block.parameters()), grads=False):
+                as_whole = _trace(block, args, kwargs, plan, parts=plan.dims.tp)
+        pairs = zip(tree_leaves(in_pieces), tree_leaves(as_whole), strict=True)
+        if ranks.any_rank(any(_differ(*pair) for pair in pairs if isinstance(pair[0], Tensor))):
+            raise ConfigError(
+                f"tensor_plan(): {names[block] or 'the module'} gives another result in pieces than whole. Between a "
+                "column and a row layer, take the number of heads from the tensor, as in view(..., -1, head_size), do "
+                "not mix features, and declare a fused layer as ('column', N)."
+            )
+
+    def require_own_input(shared: nn.Module, args: Any) -> None:
+        if shared not in heard and view.in_step and plan.module.training and not torch.is_inference_mode_enabled():
+            heard.add(shared)
+            own = args[0].detach().double().square().sum() if args and isinstance(args[0], Tensor) else None
+            norms = ranks.all_gather_object(own if own is None else float(own), plan.dims.group("tp", on_host=True))
+            if norms[0] and len(set(norms)) == 1:
+                raise StepError(
+                    f"tensor_plan(): {names[shared]} gets the same input on all ranks, so it is not between a column "
+                    "and a row layer. Remove its 'shared'."
+                )
+
+    heard: set[nn.Module] = set()
+    with ExitStack() as scope:
+        for shared in (each for each, style in plan.styles.items() if style == SHARED):
+            scope.enter_context(shared.register_forward_pre_hook(OwnHook(require_own_input)))
+        for block in _smallest_blocks(plan.module, plan):
+            scope.enter_context(block.register_forward_hook(OwnHook(compare), with_kwargs=True))
+        yield
+
+
+def _trace(block: nn.Module, args: Any, kwargs: Any, plan: Plan, parts: int) -> list[Any]:
+    """This rank's part of what each row layer gets, and the output, in which a residual may drown a fault."""
+    seen, own = list[Tensor](), plan.dims.rank % parts
+    with ExitStack() as scope:
+        for row in (each for each in block.modules() if plan.styles.get(each) == ROW):
+            scope.enter_context(
+                row.register_forward_pre_hook(lambda _, got: seen.extend(x.chunk(parts, -1)[own] for x in got))
+            )
+        return [block.forward(*args, **kwargs), seen]
+
+
+def _smallest_blocks(module: nn.Module, plan: Plan) -> list[nn.Module]:
+    """Those that hold a column and a row layer."""
+    inner = [block for child in module.children() for block in _smallest_blocks(child, plan)]
+    covered = {each for block in inner for each in block.modules()}
+    styles = {plan.styles.get(each) for each in module.modules() if each not in covered}
+    is_callable = can_be_called(module) and module is not plan.module
+    return [*inner, module] if styles & {COLUMN, ROW} and is_callable and (inner or {COLUMN, ROW} <= styles) else inner
+
+
+@contextmanager
+def _evaluating(block: nn.Module) -> Iterator[None]:
+    with ExitStack() as scope:
+        for each in block.modules():
+            scope.callback(functools.partial(setattr, each, "training", each.training))
+            each.training = False
+        yield
+
+
+def _differ(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return True
+    is_exact = first.dtype == torch.float32 and not torch.is_autocast_enabled(first.device.type)
+    return bool((first.float() - second.float()).norm() > (5e-3 if is_exact else 5e-2) * second.float().norm())
+
+
+def require_equal_copies(plan: Plan) -> None:
+    """After a reduction. The ranks of a replica each step their own copy of a weight that is not divided."""
+    named = [
+        (name, p.grad)
+        for name, p in plan.module.named_parameters()
+        if p.grad is not None and not model_parallel.is_sharded(p)
+    ]
+    if not named:
+        return
+    device, group = ranks.collective_device(named[0][1].device), plan.dims.group("tp")
+    own = torch.stack([local(gradient).float().norm().to(device) for _, gradient in named])
+    dist.all_reduce(extremes := torch.stack([own, -own]), dist.ReduceOp.MAX, group)
+    differs = ranks.all_reduce_max((extremes.sum(0) > 1e-2 * extremes[0] + 1e-5 * own.norm()).tolist())
+    if names := [name for (name, _), flag in zip(named, differs, strict=True) if flag]:
+        raise ConfigError(
+            f"parallel.tensor: the ranks of a replica got different gradients for {some(names)}. Declare a module "
+            "between a column and a row layer as 'shared' in tensor_plan(), and let no step depend on the rank."
+        )

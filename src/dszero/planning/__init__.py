@@ -1,0 +1,1 @@
+"""Predicts the memory of a run without allocating any."""

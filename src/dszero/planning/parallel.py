@@ -1,0 +1,87 @@
+"""Turns a weightless copy of the module, and its batch, into one rank's share under the `parallel` setting."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from dszero.distributed.dims import ParallelDims
+from dszero.errors import raise_problems
+from dszero.parallel.expert.layers import sharded_forwards
+from dszero.parallel.expert.plan import ExpertPlan
+from dszero.parallel.sequence.decoder import decoders_in, sequence_problems
+from dszero.parallel.tensor.plan import HEAD, ROW, Plan
+from dszero.state.spec import Cut
+from dszero.utils.modules import decoder_blocks
+
+_ALL_REDUCES_PER_PAIR = 2 * 2
+"""Column layers and their row layer have one in the forward and one in the backward. Each sends its tensor twice."""
+_ALL_TO_ALLS_PER_BLOCK = 8
+"""Queries, keys, values and the result, in the forward and the backward."""
+_ALL_TO_ALLS_PER_LAYER = 4
+
+
+class Share:
+    """Of the first rank. Its experts are taken to get their fair part of the tokens."""
+
+    def __init__(
+        self, copy: nn.Module, dims: ParallelDims, make: Callable[[torch.Size, torch.dtype], Tensor], scope: ExitStack
+    ) -> None:
+        self.exchanges, self.can_be_gathered = 0, True
+        """How many times a step sends as much as a block's output."""
+        self.experts: list[Tensor] = []
+        self._dims, self._make, self._routed = dims, make, dict[nn.Module, int]()
+        if dims.tp > 1:
+            self._divide_layers(copy)
+        if dims.ep > 1:
+            self._divide_experts(copy, scope)
+        if dims.sp > 1:
+            raise_problems(sequence_problems(copy, dims))
+            self.exchanges = _ALL_TO_ALLS_PER_BLOCK * sum(len(decoder_blocks(each) or ()) for each in decoders_in(copy))
+
+    @property
+    def routed(self) -> int:
+        """Once a step has been traced."""
+        return _ALL_TO_ALLS_PER_LAYER * sum(self._routed.values())
+
+    def of_batch(self, batch: Any) -> Any:
+        size = self._dims.sp
+        return apply_to_collection(batch, Tensor, lambda each: each.chunk(size, 1)[0] if each.ndim > 1 else each)
+
+    def _divide_layers(self, copy: nn.Module) -> None:
+        plan, size = Plan.of(copy, self._dims), self._dims.tp
+        for head in (layer for layer, style in plan.styles.items() if style == HEAD):
+            head.register_forward_hook(lambda _, __, output: torch.cat([output] * size, -1))
+        self._keep_pieces(copy, plan.cuts())
+        self.exchanges = _ALL_REDUCES_PER_PAIR * sum(style == ROW for style in plan.styles.values())
+
+    def _divide_experts(self, copy: nn.Module, scope: ExitStack) -> None:
+        plan = ExpertPlan.of(copy, self._dims)
+        scope.enter_context(
+            sharded_forwards(plan, lambda *dispatch: _EvenDispatch(self._dims.ep, self._routed, *dispatch))
+        )
+        self.experts, self.can_be_gathered = self._keep_pieces(copy, plan.cuts()), plan.can_be_gathered
+
+    def _keep_pieces(self, copy: nn.Module, cuts: dict[Tensor, Cut]) -> list[Tensor]:
+        pieces = {
+            param: nn.Parameter(self._make(cut.piece_shape, param.dtype), param.requires_grad)
+            for param, cut in cuts.items()
+            if cut.divides
+        }
+        for owner in copy.modules():
+            owner._parameters.update({name: pieces[p] for name, p in owner._parameters.items() if p in pieces})
+        return list(pieces.values())
+
+
+class _EvenDispatch:
+    def __init__(
+        self, ranks: int, routed: dict[nn.Module, int], experts: nn.Module, counts: Tensor, rows: Tensor
+    ) -> None:
+        self.arrived, self.arrivals, self.counts = rows.clone(), [len(rows) // ranks] * ranks, counts.view(ranks, -1)
+        routed[experts] = rows.nbytes
+
+    def back(self, rows: Tensor) -> Tensor:
+        return rows.clone()

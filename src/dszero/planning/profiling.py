@@ -1,0 +1,187 @@
+"""Finds out what a module needs, from a weightless copy of it."""
+
+import functools
+import inspect
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+
+from dszero.config.estimates import Activations, Profile
+from dszero.config.memory import StateBytes
+from dszero.config.resolve import PERSISTENCE_THRESHOLD
+from dszero.distributed.dims import SAME_BATCH, ParallelDims
+from dszero.errors import ConfigError, DSZeroError
+from dszero.frontends.trainer.facts import HALF_DTYPES
+from dszero.parallel.activation_checkpointing import recomputing
+from dszero.parallel.pipeline.layers import layers_of, parameters_in
+from dszero.planning.parallel import Share
+from dszero.planning.tracing import trace
+from dszero.planning.weightless import outline
+from dszero.runner.footprint import state_bytes
+from dszero.state.elementwise import is_elementwise, slots
+from dszero.state.params.zero3 import shape_of
+from dszero.utils.batches import rows_of
+from dszero.utils.modules import repeated_blocks
+from dszero.utils.rng import preserved_rng
+from dszero_configs.schema import ParallelConfig
+
+_HOST = torch.device("cpu")
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_ADAMS_SLOTS = 2
+
+
+def profile_of(
+    module: LightningModule,
+    batch: Any,
+    precision: str,
+    accumulation: int,
+    on_gpu: bool,
+    dims: ParallelDims,
+    training: bool = True,
+    optimizer_sharding: str = "auto",
+) -> tuple[Profile, tuple[str, ...]]:
+    """With notes on what could not be found out. `module` may be whole, sharded or on the meta device."""
+    half, fake, notes = HALF_DTYPES.get(precision), FakeTensorMode(allow_non_fake_inputs=True), list[str]()
+
+    def make(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        with fake:
+            return torch.empty(shape, dtype=half if half and dtype.is_floating_point else dtype, device="cpu")
+
+    with _quietly(), preserved_rng(_HOST), ExitStack() as scope:
+        copy = outline(module, make)
+        copy.log, copy._trainer = lambda *_, **__: None, idle_trainer()  # type: ignore[method-assign]
+        share = Share(copy, dims, make, scope)
+        if dims.ep > 1:
+            notes.append("The activations are those of a router that gives each rank equally many tokens.")
+        if dims.sp > 1:
+            batch = share.of_batch(batch)
+            notes.append(
+                "The activations are those of a step that passes its labels to the model, and reads no logits."
+            )
+        params, blocks = list(copy.parameters()), repeated_blocks(copy)
+        if not params:
+            raise ConfigError(f"{type(module).__name__} has no parameters to plan for. Build them in configure_model.")
+        kept, is_per_element = _optimizer_slots(copy, optimizer_sharding, notes) if training else ({}, True)
+        activations, layers = {}, list[int]()
+        with fake:
+            with suppress(DSZeroError):
+                layers = [sum(param.numel() for param in parameters_in(layer)) for layer in layers_of(copy)]
+            if training:
+                batch = apply_to_collection(batch, Tensor, lambda each: make(each.shape, each.dtype))
+                activations = _activations(copy, batch, precision, on_gpu, notes)
+
+    def state_of(some: Sequence[Tensor]) -> StateBytes:
+        state = state_bytes({param: param.numel() for param in some}, kept)
+        return state if training else StateBytes(state.weights, 0, 0)
+
+    sizes = [param.numel() for param in params]
+    profile = Profile(
+        state=state_of(params),
+        parameters=sum(sizes),
+        largest=max(sizes, default=0),
+        small=sum(size for size in sizes if size <= PERSISTENCE_THRESHOLD),
+        buffers=sum(buffer.nbytes for buffer in copy.buffers()),
+        activations=activations,
+        has_blocks=bool(blocks) and training,
+        layers=tuple(layers) if module.automatic_optimization and dims.size(*SAME_BATCH) * dims.ep == 1 else (),
+        parallel=ParallelConfig(tensor=dims.tp, expert=dims.ep, sequence=dims.sp),
+        exchanges=share.exchanges,
+        experts=state_of(share.experts),
+        routed=share.routed,
+        can_be_gathered=share.can_be_gathered,
+        elsewhere=sum(shape_of(param).numel() for param in module.parameters()) - sum(sizes),
+        rows=rows_of(batch, is_split=False),
+        accumulation=accumulation,
+        is_per_element=is_per_element,
+    )
+    return profile, tuple(notes)
+
+
+def _optimizer_slots(module: LightningModule, sharding: str, notes: list[str]) -> tuple[dict[Tensor, int], bool]:
+    """How many tensors of its size the optimizers keep for each parameter, and whether they work element by element."""
+    # A DeepSpeed config's `optimizer` section lends a `configure_optimizers` that is bound to the original.
+    if "configure_optimizers" not in vars(module) and is_overridden("configure_optimizers", module):
+        try:
+            optimizers = _init_optimizers_and_lr_schedulers(module)[0]
+            replicated = [type(each).__name__ for each in optimizers if not is_elementwise(each, sharding)]
+            if replicated:
+                notes.append(
+                    f"{replicated[0]} steps whole tensors, so only stage 0 is listed. If it works element by element, "
+                    "set optimizer_sharding='elementwise'."
+                )
+            return {param: count for each in optimizers for param, count in slots(each).items()}, not replicated
+        except Exception as error:
+            notes.append(f"configure_optimizers failed without a run ({_cause(error)}), so Adam is assumed.")
+    return dict.fromkeys(module.parameters(), _ADAMS_SLOTS), True
+
+
+def _activations(
+    module: LightningModule, batch: Any, precision: str, on_gpu: bool, notes: list[str]
+) -> dict[bool, Activations]:
+    def step() -> Any:
+        with torch.autocast("cpu", _AUTOCAST.get(precision), enabled=precision in _AUTOCAST):
+            ready = module.on_after_batch_transfer(module.on_before_batch_transfer(batch, 0), 0)
+            output = module.training_step(*[ready, 0][: len(inspect.signature(module.training_step).parameters)])
+        return output["loss"] if isinstance(output, Mapping) else output
+
+    blocks, cause = repeated_blocks(module), "there is no batch" if batch is None else "optimization is manual"
+    if batch is not None and module.automatic_optimization:
+        try:
+            with _as_on_the_device(on_gpu), torch.enable_grad():
+                found = {False: trace(module, blocks, step)}
+                with recomputing(blocks):
+                    return {**found, True: trace(module, blocks, step)} if blocks else found
+        except Exception as error:  # Such as for shapes that depend on the data.
+            cause = f"the step needs real values ({_cause(error)})"
+    notes.append(f"Activations are not known, since {cause}. Half of the device is kept free for them.")
+    return {}
+
+
+@contextmanager
+def _as_on_the_device(on_gpu: bool) -> Iterator[None]:
+    attend = F.scaled_dot_product_attention
+
+    @functools.wraps(attend)
+    def without_dropout(*args: Any, dropout_p: float = 0.0, **kwargs: Any) -> Tensor:
+        return attend(*args, **kwargs)
+
+    with ExitStack() as scope:
+        if on_gpu:  # With dropout the CPU's kernel keeps all attention weights, and a GPU's does not.
+            scope.enter_context(mock.patch.object(F, "scaled_dot_product_attention", without_dropout))
+        yield
+
+
+def idle_trainer() -> Trainer:
+    """For a hook that asks its Trainer, such as how many steps there will be."""
+    with _quietly():
+        return Trainer(accelerator="cpu", devices=1, max_steps=1000, max_epochs=-1, barebones=True)
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    level, rank = logging.root.manager.disable, getattr(rank_zero_only, "rank", 0)
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+        rank_zero_only.rank = rank  # type: ignore[attr-defined]  # A new Trainer sets it.
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')[:100]}"

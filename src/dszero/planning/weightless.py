@@ -1,0 +1,110 @@
+"""Modules that have shapes and no values."""
+
+import copy
+import functools
+import importlib.util
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import MethodType
+from typing import Any, TypeVar
+from unittest import mock
+
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from dszero.errors import ConfigError
+from dszero.state.params.zero3 import shape_of
+
+M = TypeVar("M", bound=nn.Module)
+_DEPTH, _MOST_ITEMS = 3, 4096
+
+
+@contextmanager
+def without_weights() -> Iterator[None]:
+    """What is built inside lies on the meta device, and `from_pretrained` reads only the model's config."""
+    with ExitStack() as scope:
+        if importlib.util.find_spec("transformers"):
+            from transformers import PreTrainedModel
+
+            scope.enter_context(mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(_from_config)))
+        # Models read its values as they are built, as for their rates of stochastic depth.
+        scope.enter_context(mock.patch.object(torch, "linspace", functools.partial(torch.linspace, device="cpu")))
+        try:
+            with torch.device("meta"):
+                yield
+        except RuntimeError as error:
+            if "meta" not in str(error):
+                raise
+            raise ConfigError(
+                f"The planner builds the model without values, and this one reads some ({error}). Make those tensors "
+                "with device='cpu'."
+            ) from error
+
+
+def _from_config(kind: Any, name: str, *_: Any, config: Any = None, **options: Any) -> Any:
+    config = kind.config_class.from_pretrained(config or name) if isinstance(config, str | None) else config
+    dtype = options.get("dtype") or options.get("torch_dtype") or "auto"
+    chosen = {key: options[key] for key in ("attn_implementation",) if key in options}
+    return kind._from_config(config, dtype=config.dtype if dtype == "auto" else dtype, **chosen).eval()
+
+
+def outline(module: M, make: Callable[[torch.Size, torch.dtype], Tensor]) -> M:
+    """A copy of the module's structure, with tensors from `make`. Running it leaves the original as it is."""
+    return _Outliner(make).of_module(module)
+
+
+class _Outliner:
+    """Unlike `deepcopy`, it shares what is large or lies deep, such as a data set, and what holds a resource."""
+
+    def __init__(self, make: Callable[[torch.Size, torch.dtype], Tensor]) -> None:
+        self._make, self._copies = make, dict[int, Any]()
+
+    def of_module(self, original: Any) -> Any:
+        if original is None or id(original) in self._copies:
+            return self._copies.get(id(original))
+        self._copies[id(original)] = made = object.__new__(type(original))
+        vars(made).update(
+            _parameters={name: self._of_weight(each) for name, each in dict.items(original._parameters)},
+            _buffers={name: self._of_weight(each) for name, each in original._buffers.items()},
+            _modules={name: self.of_module(each) for name, each in original._modules.items()},
+        )
+        others = {name: each for name, each in vars(original).items() if name not in (*vars(made), "forward")}
+        vars(made).update({name: self._of(each, _DEPTH) for name, each in others.items()})
+        if isinstance(made, Metric):  # Its own methods are closures on the original, and its memory does not count.
+            vars(made).update(dict.fromkeys(("forward", "update", "compute"), lambda *_, **__: torch.zeros(())))
+        return made
+
+    def _of_weight(self, tensor: Tensor | None) -> Tensor | None:
+        if tensor is not None and id(tensor) not in self._copies:
+            made, is_parameter = self._make(shape_of(tensor), tensor.dtype), isinstance(tensor, nn.Parameter)
+            self._copies[id(tensor)] = nn.Parameter(made, tensor.requires_grad) if is_parameter else made
+        return self._copies.get(id(tensor))
+
+    def _of(self, value: Any, depth: int) -> Any:
+        if isinstance(value, nn.Module):
+            return self.of_module(value)
+        if isinstance(value, Tensor):
+            is_small = type(value) is Tensor and not value.is_meta and value.numel() <= _MOST_ITEMS
+            return value.detach().to("cpu", copy=True) if is_small else self._of_weight(value)
+        if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
+            return MethodType(value.__func__, self.of_module(value.__self__))
+        if isinstance(value, list | dict | set | deque):
+            made = copy.copy(value)
+            if isinstance(made, list | dict) and depth and len(made) <= _MOST_ITEMS:
+                for key in list(made) if isinstance(made, dict) else range(len(made)):
+                    made[key] = self._of(made[key], depth - 1)
+            return made
+        if depth and _is_plain_object(value):
+            made = object.__new__(type(value))
+            vars(made).update({name: self._of(each, depth - 1) for name, each in vars(value).items()})
+            return made
+        return value
+
+
+def _is_plain_object(value: Any) -> bool:
+    kind = type(value)
+    is_special = isinstance(value, Trainer) or hasattr(kind, "__del__") or bool(vars(kind).get("__slots__"))
+    return kind.__new__ is object.__new__ and kind.__dictoffset__ != 0 and not is_special

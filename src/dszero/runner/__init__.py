@@ -1,0 +1,1 @@
+"""Owns a module, its optimizers and one engine. It knows no Trainer."""

@@ -1,0 +1,87 @@
+"""How many bytes of state a run holds, and where."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+
+from dszero.config.memory import StateBytes, format_bytes
+from dszero.config.settings import Settings
+from dszero.distributed.dims import SAME_SHARD, SAME_STAGE, ParallelDims
+from dszero.state import elementwise
+from dszero.state.params.zero3 import shape_of
+from dszero.state.spec import cut_of
+from dszero.state.view import ShardView
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Once every optimizer has stepped."""
+
+    whole: StateBytes
+    held: StateBytes
+    """By this rank."""
+    places: dict[str, StateBytes]
+    """Of what it holds in this call of the Trainer."""
+    disk: int
+    replicated: dict[str, int]
+    """The bytes of state of each optimizer that steps whole tensors, where other state is sharded."""
+
+    @classmethod
+    def of(
+        cls, trainer: Trainer, settings: Settings, dims: ParallelDims, view: ShardView, here: Sequence[nn.Parameter]
+    ) -> "Footprint":
+        """`here` are the parameters of this rank's stage."""
+        sizes = {param: shape_of(param).numel() for param in trainer.lightning_module.parameters()}
+        slots, replicated = dict[Any, int](), dict[str, int]()
+        for optimizer in view.optimizers if trainer.optimizers else ():
+            own, name = elementwise.slots(optimizer), type(optimizer).__name__
+            if view.is_elementwise(optimizer) or not settings.shards_state:
+                slots |= own
+            else:
+                size = sum(4 * count * sizes.get(param, 0) for param, count in own.items() if param.requires_grad)
+                replicated[name] = replicated.get(name, 0) + size
+        unsharded = StateBytes(0, 0, sum(replicated.values()))
+        whole = state_bytes(sizes, slots) + unsharded
+        pieces = {param: cut.piece_shape.numel() for param in here if (cut := cut_of(param))}
+        others = {param: shape_of(param).numel() for param in here if param not in pieces}
+        held = state_bytes(pieces, slots).on_a_rank(settings.stage, dims.size(*SAME_SHARD))
+        held += state_bytes(others, slots).on_a_rank(settings.stage, dims.size(*SAME_STAGE)) + unsharded
+        training, offload = trainer.state.fn == TrainerFn.FITTING, settings.offload
+        places = (held if training else StateBytes(held.weights, 0, 0)).by_place(offload.optimizer, offload.parameters)
+        # On a device, fp32 weights are their own masters. On disk, those are a copy.
+        is_fp32 = all(param.dtype == torch.float32 for param in here if param.requires_grad)
+        has_copy = training and offload.optimizer == "nvme" and is_fp32
+        return cls(whole, held, places, places["disk"].total + held.gradients * has_copy, replicated)
+
+    def describe(self, is_offloaded: bool) -> Iterator[str]:
+        parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(self.held).items())
+        yield f"{format_bytes(self.held.total)} of state a rank ({parts})"
+        if is_offloaded:
+            places = (f"{format_bytes(size.total)} on the {place}" for place, size in self.places.items() if size.total)
+            yield f"of that, {', '.join(places)}"
+        for name, size in self.replicated.items():
+            yield (
+                f"{name} steps whole tensors, so each rank has all of its state, about {format_bytes(size)}, and "
+                "gathers its gradients and weights. If it works element by element, set "
+                "optimizer_sharding='elementwise'."
+            )
+
+
+def weight_bytes(params: Iterable[nn.Parameter]) -> int:
+    return sum(shape_of(param).numel() * param.element_size() for param in params)
+
+
+def state_bytes(sizes: Mapping[Any, int], slots: Mapping[Any, int]) -> StateBytes:
+    """For parameters of so many elements, of whose size an optimizer keeps so many tensors."""
+    trained = [param for param in sizes if param.requires_grad]
+    return StateBytes(
+        weights=sum(size * param.element_size() for param, size in sizes.items()),
+        gradients=sum(sizes[param] * param.element_size() for param in trained),
+        optimizer=sum(sizes[p] * 4 * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained),
+    )

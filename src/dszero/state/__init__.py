@@ -1,0 +1,1 @@
+"""Where each weight, gradient and optimizer state lies: `ParamSpec`, `ShardedTensor` and the shard view."""

@@ -1,0 +1,104 @@
+"""Reduced gradients live in `p.grad`, sharded or whole. These functions put them there and act on them."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dszero.errors import StepError
+from dszero.state.norms import total_norm
+from dszero.state.sharded_tensor import ShardedTensor, full_tensor, local
+
+
+def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
+    """`param.grad = gradient`, also where the parameter is partitioned, or in half precision with an fp32 gradient."""
+    with torch._C.DisableTorchFunctionSubclass():  # The guard of an absent parameter would slow each line.
+        if gradient is None or _form(gradient) == _form(param):
+            param.grad = gradient
+            return
+        data = param.data
+        param.data = torch.empty((), dtype=gradient.dtype, device=gradient.device).expand(gradient.shape)
+        param.grad = gradient
+        param.data = data
+
+
+def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def take_gradients(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    gradients = {param: param.grad for param in params if param.grad is not None}
+    for param in gradients:
+        param.grad = None
+    return gradients
+
+
+@contextmanager
+def gradients_aside(params: Iterable[Tensor]) -> Iterator[None]:
+    gradients = take_gradients(params)
+    try:
+        yield
+    finally:
+        for param, gradient in gradients.items():
+            set_gradient(param, gradient)
+
+
+@contextmanager
+def unfrozen(params: Iterable[Tensor]) -> Iterator[None]:
+    """The engine passes over what is frozen as it starts, though that may train later."""
+    frozen = [param for param in params if not param.requires_grad]
+    try:
+        for param in frozen:
+            param.requires_grad = True
+        yield
+    finally:
+        for param in frozen:
+            param.requires_grad = False
+
+
+def all_gather_gradients(params: Iterable[Tensor]) -> None:
+    for param in params:
+        if isinstance(param.grad, ShardedTensor):
+            set_gradient(param, full_tensor(param.grad))
+
+
+def once_differentiable(tensor: Tensor, setting: str) -> Tensor:
+    """For the result of a collective whose backward autograd cannot see into."""
+
+    def refuse_a_graph(_: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise StepError(f"{setting} has no second derivatives, as create_graph=True needs. Remove either.")
+
+    if tensor.requires_grad:
+        tensor.register_hook(refuse_a_graph)
+    return tensor
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param.grad for param in parameters_of(optimizer) if param.grad is not None]
+
+
+def are_finite(gradients: list[Tensor]) -> bool:
+    return bool(total_norm(gradients, math.inf).isfinite())
+
+
+@torch.no_grad()
+def clip(gradients: list[Tensor], limit: float, by_value: bool) -> Tensor:
+    """Clip as torch does. Returns whether anything was cut, as a tensor, so that nobody waits for the device."""
+    norm = total_norm(gradients, math.inf if by_value else 2)
+    parts = [local(gradient) for gradient in gradients]
+    if by_value:
+        for part in parts:
+            part.clamp_(-limit, limit)
+    else:
+        factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+        for device in {part.device for part in parts}:  # Offloaded gradients lie on the host.
+            torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
+    return norm > limit

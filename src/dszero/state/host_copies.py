@@ -1,0 +1,71 @@
+"""Empties a storage on the device, and refills it later from a copy on the host.
+
+The storage object stays, so the engine's many private views of it are right again afterwards. In between, the tensors
+that a user can reach point at the host's copy.
+"""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.optim import Optimizer
+
+from dszero.state.sharded_tensor import local
+
+
+class HostCopy:
+    """With a `stream`, the copies run on it, and whoever uses the tensors next must wait for it."""
+
+    def __init__(self, storage: UntypedStorage) -> None:
+        self.storage, self.nbytes = storage, storage.nbytes()
+        self.tensors: list[Tensor] = []
+        self._host: Tensor | None = None
+        self._originals: list[Tensor] = []
+
+    @torch.inference_mode(False)
+    def leave(self, host: Tensor, stream: torch.cuda.Stream | None = None) -> None:
+        with self._on(stream):
+            host.copy_(self._bytes(), non_blocking=stream is not None)
+        if stream is not None:
+            self._bytes().record_stream(stream)  # The memory is not to be reused before the copy has read it.
+        self._host, self._originals = host, [tensor.data for tensor in self.tensors]
+        for tensor, data in zip(self.tensors, self._originals, strict=True):
+            on_host = torch.empty(0, dtype=data.dtype, device="cpu")
+            tensor.data = on_host.set_(host.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+        self.storage.resize_(0)
+
+    @torch.inference_mode(False)
+    def come_back(self, stream: torch.cuda.Stream | None = None) -> None:
+        if self._host is None:
+            return
+        self.storage.resize_(self.nbytes)
+        with self._on(stream):
+            self._bytes().copy_(self._host, non_blocking=stream is not None)
+        for tensor, data in zip(self.tensors, self._originals, strict=True):
+            tensor.data = data
+        self._host, self._originals = None, []
+
+    def _bytes(self) -> Tensor:
+        return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)
+
+    def _on(self, stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
+        if stream is None:
+            return nullcontext()
+        # Kernels that are still queued may write this state, or use the memory that it has just been given.
+        stream.wait_stream(torch.cuda.current_stream())
+        return torch.cuda.stream(stream)
+
+
+def by_storage(tensors: Iterable[Tensor]) -> list[HostCopy]:
+    copies: dict[int, HostCopy] = {}
+    for tensor in dict.fromkeys(map(local, tensors)):
+        if not tensor.is_sparse and (storage := tensor.untyped_storage()).resizable() and storage.nbytes():
+            copies.setdefault(storage._cdata, HostCopy(storage)).tensors.append(tensor)
+    return list(copies.values())
+
+
+def optimizer_tensors(optimizers: Iterable[Optimizer]) -> list[Tensor]:
+    states = [state for optimizer in optimizers for state in optimizer.state.values()]
+    return [value for state in states for value in state.values() if isinstance(value, Tensor) and local(value).ndim]

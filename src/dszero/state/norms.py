@@ -1,0 +1,57 @@
+"""Norms of sharded and whole tensors."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dszero.distributed import ranks
+from dszero.state.sharded_tensor import ShardedTensor, local
+
+
+@torch.no_grad()
+def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
+    """The fp32 norm of each tensor, on every rank, with at most one collective. Order 0 counts non-zero elements."""
+    if not order >= 0:
+        raise ValueError(f"The order of a norm must be 0 or more, or inf; got {order}.")
+    if not tensors:
+        return torch.zeros(0)
+    device = ranks.collective_device(tensors[0].device)
+    parts = [_dense(local(tensor).detach()) for tensor in tensors]
+    # An empty slice has no largest element.
+    parts = [part if part.numel() else part.new_zeros(1) for part in parts]
+    each = (
+        [part.count_nonzero() for part in parts]
+        if order == 0
+        else torch._foreach_norm(parts, order, dtype=torch.float32)
+    )
+    result = torch.stack([norm.to(each[0].device) for norm in each]).to(device, torch.float64)
+
+    sharded = [isinstance(tensor, ShardedTensor) for tensor in tensors]
+    if any(sharded) and ranks.world_size() > 1:
+        rank = ranks.rank()
+        repeated = [each.split.is_duplicate(rank) if isinstance(each, ShardedTensor) else rank > 0 for each in tensors]
+        if any(repeated):  # What several ranks hold counts once.
+            result.masked_fill_(torch.tensor(repeated).to(device, non_blocking=True), 0)
+        if order == math.inf:
+            result.nan_to_num_(nan=math.inf, posinf=math.inf)  # A reduction by maximum would drop NaN.
+            dist.all_reduce(result, dist.ReduceOp.MAX)
+        else:
+            power = order or 1
+            dist.all_reduce(result.pow_(power))
+            result.pow_(1 / power)
+    return result.float()
+
+
+def total_norm(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
+    """The norm of all the tensors' elements together."""
+    each = norms(tensors, order)
+    if order == 0 or not tensors:
+        return each.sum()
+    return torch.linalg.vector_norm(each.double(), order).float()
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    return tensor.coalesce().values() if tensor.is_sparse else tensor

@@ -1,0 +1,214 @@
+"""A tensor of which each rank holds one slice."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dszero.distributed import ranks
+from dszero.errors import ShardError
+from dszero.state.flat_shard import FlatShardSpec, covers
+from dszero.utils.data_assignment import WithoutStorage
+
+aten = torch.ops.aten
+_COPIES_AND_FILLS = {
+    aten._to_copy, aten.alias, aten.clone, aten.copy_, aten.detach, aten.detach_, aten.empty_like, aten.fill_,
+    aten.masked_fill_, aten.ones_like, aten.to, aten.zero_, aten.zeros_like,
+}  # fmt: skip
+
+
+class ShardedTensor(WithoutStorage):
+    """Has the shape of the whole tensor, and holds this rank's flat slice of it as `local`.
+
+    Element-wise operations act on the slice. Any other raises: it would need every rank, and a call on one rank
+    alone would hang the job.
+    """
+
+    local: Tensor
+    aliases: "list[weakref.ref[ShardedTensor]] | None" = None
+    split: FlatShardSpec  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(
+        cls: type["ShardedTensor"], local: Tensor, split: FlatShardSpec, shape: Sequence[int]
+    ) -> "ShardedTensor":
+        if torch.is_inference_mode_enabled():  # torch cannot make an inference tensor a view of an ordinary one.
+            with torch.inference_mode(False):
+                return cls(local, split, shape)
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
+        self.local, self.split = local, split
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is aten._foreach_zero_.default:
+            for tensor in args[0]:
+                tensor.zero_()
+            return None
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        model = next(operand for operand in operands if isinstance(operand, cls))
+        target = (kwargs or {}).get("out", args[0]) if func._schema.is_mutable else None
+        if not (
+            (torch.Tag.pointwise in func.tags or func.overloadpacket in _COPIES_AND_FILLS)
+            and (target is None or isinstance(target, cls))
+            and all(operand.split == model.split for operand in operands if isinstance(operand, cls))
+        ):
+            refuse(func.overloadpacket.__name__)
+
+        def own_part(operand: Tensor) -> Tensor:
+            if isinstance(operand, cls):
+                return operand.local
+            return operand if operand.ndim == 0 else local_shard(operand.expand(model.shape), model.split)
+
+        args, kwargs = tree_map_only(Tensor, own_part, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        if target is not None:
+            return target
+        wrapped = cls(result, model.split, model.shape)
+        if func.is_view and model.aliases is not None:
+            wrapped.note_in(model.aliases)
+        return wrapped
+
+    def note_in(self, aliases: "list[weakref.ref[ShardedTensor]]") -> None:
+        """List this tensor, and from now on each view of it."""
+        self.aliases = aliases
+        aliases.append(weakref.ref(self))
+        if len(aliases).bit_count() == 1:  # Seldom enough to cost a constant for each.
+            aliases[:] = [reference for reference in aliases if reference() is not None]
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        require_same_form(self, value)
+        self.local, self.aliases = local_shard(value.detach(), self.split).to(self.device), None
+        if isinstance(value, ShardedTensor) and value.aliases is not None:
+            self.note_in(value.aliases)
+
+    def before_becoming_data(self) -> NoReturn:
+        raise ShardError(
+            "`x.data = y` needs a whole y, and this rank holds a slice of it. On every rank, take y inside "
+            "`with dszero.gathered(module):`, or use dszero.tensors.read and .write."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {self.local.numel()} elements here)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise ShardError(
+            "This rank holds only a slice of this tensor, so it cannot be saved by itself. Call "
+            "trainer.save_checkpoint(path) on every rank, or take the weights inside `with dszero.gathered(module):`."
+        )
+
+
+def refuse(operation: str) -> NoReturn:
+    raise ShardError(
+        f"`{operation}` needs a whole tensor, and this rank holds a slice of it. Run it on every rank inside "
+        "`with dszero.gathered(module):`, with grads=True for gradients, or use dszero.tensors.read, .norm and .write, "
+        "or self.clip_gradients. To keep p.grad whole after every backward, set gather_gradients=True."
+    )
+
+
+def require_same_form(target: Tensor, value: Tensor) -> None:
+    if (target.shape, target.dtype) != (value.shape, value.dtype):
+        raise ShardError(
+            f"`x.data = y` cannot change a sharded tensor of {tuple(target.shape)} and {target.dtype} to "
+            f"{tuple(value.shape)} and {value.dtype}. Cast y, or make a new parameter."
+        )
+
+
+def local(tensor: Tensor) -> Tensor:
+    """What this rank holds of `tensor`."""
+    return tensor.local if isinstance(tensor, ShardedTensor) else tensor
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """An ordinary tensor with all of the values. For a sharded one, every rank must call this."""
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.collective_device(tensor.device))
+    result.view(-1)[tensor.split.of(ranks.rank())] = tensor.local
+    all_gather_in_place(result, tensor.split)
+    return _from_pieces(result, tensor.split)
+
+
+def _from_pieces(tensor: Tensor, split: FlatShardSpec) -> Tensor:
+    """A whole tensor in its own order, from that in which `split` numbers the elements."""
+    return (
+        tensor if split.rows == 1 else tensor.view(split.chunks, split.rows, -1).transpose(0, 1).reshape(tensor.shape)
+    )
+
+
+def in_own_order(tensor: Tensor) -> Tensor:
+    """`tensor`, sharded so that each rank has one run of its flattened values. Every rank must call this."""
+    if not isinstance(tensor, ShardedTensor) or tensor.split.rows == 1:
+        return tensor
+    return resharded(tensor, FlatShardSpec.even(tensor.numel(), ranks.world_size()), tensor.device)
+
+
+def gather_to_rank_zero(tensor: ShardedTensor) -> Tensor:
+    """The whole tensor on rank 0's host, and a meta tensor on the other ranks. Every rank must call this."""
+    own, group = tensor.split.counted(ranks.rank()), ranks.host_group()
+    if ranks.rank():
+        if own.stop > own.start:
+            dist.send(tensor.local.cpu().contiguous(), 0, group)
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    result.view(-1)[own] = tensor.local
+    for owner in filter(None, tensor.split.owners()):
+        dist.recv(result.view(-1)[tensor.split.of(owner)], owner, group)
+    return _from_pieces(result, tensor.split)
+
+
+def all_gather_in_place(tensor: Tensor, split: FlatShardSpec) -> None:
+    """Make a whole tensor equal on all ranks, taking each slice from its owner."""
+    if ranks.world_size() == 1:
+        return
+    staged = tensor.detach().to(ranks.collective_device(tensor.device)).contiguous()
+    flat = staged.view(-1)
+    for work in [dist.broadcast(flat[split.of(owner)], owner, async_op=True) for owner in split.owners()]:
+        work.wait()
+    if staged.data_ptr() != tensor.data_ptr():
+        tensor.detach().copy_(staged)
+
+
+def local_shard(tensor: Tensor, split: FlatShardSpec) -> Tensor:
+    """This rank's slice of `tensor` under `split`. Only a tensor that is sharded in another way needs the others."""
+    own = split.of(ranks.rank())
+    if isinstance(tensor, ShardedTensor) and tensor.split == split:
+        return tensor.local
+    if isinstance(tensor, ShardedTensor) and covers(tensor.split, split):
+        return tensor.local[max(own.start - tensor.split.of(ranks.rank()).start, 0) :][: own.stop - own.start]
+    if split.rows > 1:
+        flat = (
+            tensor.read_slice(slice(0, tensor.numel()))
+            if hasattr(tensor, "read_slice")
+            else full_tensor(tensor).detach()
+        )
+        piece = flat.reshape(split.rows, split.chunks, -1)[:, ranks.rank() % split.chunks]
+        return piece.reshape(-1)[split.in_chunk(ranks.rank())].clone()
+    if hasattr(tensor, "read_slice"):  # It lies in a checkpoint, from which each rank reads its own part.
+        return tensor.read_slice(own)
+    return full_tensor(tensor).detach().reshape(-1)[own]
+
+
+def resharded(
+    tensor: Tensor, split: FlatShardSpec | None, device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor:
+    """A copy of `tensor` that is sharded by `split`, or whole if that is None."""
+    dtype = dtype or tensor.dtype
+    if split is None:
+        return full_tensor(tensor).detach().to(device, dtype, copy=True)
+    is_fresh = hasattr(tensor, "read_slice")
+    return ShardedTensor(local_shard(tensor, split).to(device, dtype, copy=not is_fresh), split, tensor.shape)

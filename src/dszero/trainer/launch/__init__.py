@@ -1,1 +1,0 @@
-"""Starts the ranks, and sees that they end together."""

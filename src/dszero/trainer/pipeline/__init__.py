@@ -1,1 +1,0 @@
-"""Makes the micro-batches of a pipeline look like one Lightning batch."""

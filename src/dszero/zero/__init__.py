@@ -1,0 +1,1 @@
+"""The DeepSpeed engine: ZeRO stages, offload, optimizer steps, and patches of DeepSpeed."""

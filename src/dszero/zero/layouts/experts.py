@@ -1,0 +1,94 @@
+"""Experts that are modules of their own: a rank has some, and keeps them as ZeRO stage 0, 1 or 2 does."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from typing_extensions import override
+
+from dszero.distributed.dims import MODEL_PARALLEL
+from dszero.parallel.expert.plan import is_listed
+from dszero.state.spec import cut_of
+from dszero.zero.layouts.base import Layout, Shard
+from dszero.zero.patches.experts import is_expert
+
+
+def counterparts(module: nn.Module) -> dict[Tensor, Tensor]:
+    """For each weight of an expert, that which has its place among this rank's experts."""
+    found: dict[Tensor, Tensor] = {}
+    layer: Any
+    for layer in filter(is_listed, module.modules()):
+        experts = [list(expert.parameters()) for expert in layer.deepspeed_experts]
+        if cut := next(map(cut_of, filter(is_expert, layer.parameters())), None):
+            count = len(experts) // cut.dims.ep
+            for index, weights in enumerate(experts):
+                found |= zip(weights, experts[cut.dims.index(*MODEL_PARALLEL) * count + index % count], strict=True)
+    return found
+
+
+class ExpertLayout(Layout):
+    """Covers the whole model. The engine sees a counterpart in the place of another rank's weight, so that all ranks
+    fill their buckets alike, even if that counterpart is frozen or unused."""
+
+    def __init__(self, inner: Layout, params: Sequence[nn.Parameter], counterparts: dict[Tensor, Tensor]) -> None:
+        super().__init__(inner.engine, params)
+        self.inner, self._counterparts = inner, counterparts
+        self.can_defer, self.reuses_gradient_memory = inner.can_defer, inner.reuses_gradient_memory
+        self._in_place_of: dict[Tensor, list[Tensor]] = {own: [] for own in inner.shards}
+        for param in params:
+            self._in_place_of[own := self._own(param)].append(param)
+            self.shards[param] = inner.shards[own] if own is param else _elsewhere(param, inner.shards[own])
+
+    @override
+    def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [param for own in self.inner.members(stepped) for param in self._in_place_of[own]]
+
+    @override
+    def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
+        return self.inner.before_backward(held)
+
+    @override
+    def before_exchange(self) -> None:
+        self.inner.before_exchange()
+
+    @override
+    def after_backward(self) -> None:
+        self.inner.after_backward()
+
+    @override
+    def before_reduction(self, used: Sequence[Tensor], alike: bool) -> None:
+        self.inner.before_reduction(used, alike)
+        for own in dict.fromkeys(map(self._own, used)):
+            self.inner.include(own)
+
+    @override
+    def include(self, param: Tensor) -> None:
+        """Its counterpart has joined, once for all that it stands for."""
+
+    @override
+    def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+        own = self.inner.take_reduced(set(map(self._own, params)))
+        for frozen in self.inner.shards.keys() - self.shards.keys():
+            frozen.grad = None
+        return {param: own[param] if param in own else own[self._own(param)].new_empty(0) for param in params}
+
+    def _own(self, param: Tensor) -> Tensor:
+        return self._counterparts.get(param, param)
+
+    @override
+    def follow_edits(self) -> None:
+        self.inner.follow_edits()
+
+    @override
+    def step(self) -> None:
+        self.inner.step()
+
+    @override
+    def after_destroy(self) -> None:
+        self.inner.after_destroy()
+
+
+def _elsewhere(param: Any, like: Shard) -> Shard:
+    assert like.split is not None
+    return Shard(dataclasses.replace(like.split, owner=param.ds_cut.home), like.shape, like.master.new_empty(0))

@@ -1,0 +1,75 @@
+"""Stage 2 reduces gradients as they appear, which would mix them up if ranks used different parameters."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from dszero.distributed import ranks
+
+
+class GradientOrder:
+    """Hands gradients to the engine in one order on all ranks.
+
+    Once two backwards in a row were alike, that order is theirs, at no cost. Until then the ranks compare each bucket
+    before it goes. If they differ, the rest waits for the end of the backward, and takes memory as at stage 1.
+
+    With experts, a rank that sends by itself could miss the others, which wait for its tokens. So the order `is_paced`:
+    gradients go only at an exchange, to which all ranks come together.
+    """
+
+    def __init__(self, params: Sequence[Tensor], bucket: int, send: Callable[[Tensor], None], is_paced: bool) -> None:
+        """`send` reduces a parameter's gradient, or zeros if it has none."""
+        self._numbers, self._bucket, self._send = {param: number for number, param in enumerate(params)}, bucket, send
+        self._is_paced = is_paced
+        self._latest: tuple[int, ...] | None = None
+        self._expected: list[Tensor] | None = None
+        self.begin()
+
+    def begin(self) -> None:
+        self.sent: set[Tensor] = set()
+        self._arrived: dict[Tensor, None] = {}
+        self._waiting: list[Tensor] = []
+        self._waiting_size, self._are_alike = 0, True
+
+    def add(self, param: Tensor) -> None:
+        if param in self.sent:  # A second gradient, from a reentrant checkpoint. The engine judges that.
+            self._send(param)
+        elif param not in self._arrived:
+            self._arrived[param] = None
+            if self._expected is None:
+                self._waiting.append(param)
+                self._waiting_size += param.numel()
+                if self._waiting_size >= self._bucket and not self._is_paced:
+                    self._compare_and_send()
+            else:
+                while len(self.sent) < len(self._expected) and self._expected[len(self.sent)] in self._arrived:
+                    self._hand_over(self._expected[len(self.sent)])
+
+    def pace(self) -> None:
+        self._compare_and_send()
+
+    def finish(self) -> None:
+        """Catch up with the other ranks. What is not in `sent` then is the same on all."""
+        if self._expected is None:
+            self._compare_and_send(is_last=True)
+        else:
+            for param in self._expected[len(self.sent) :]:
+                self._hand_over(param)
+
+    def learn(self, was_alike: bool) -> None:
+        """`was_alike` says whether all ranks had the same gradients in the same order."""
+        order = tuple(map(self._numbers.__getitem__, self._arrived)) if was_alike else None
+        self._expected = list(self._arrived) if was_alike and order == self._latest and not self._is_paced else None
+        self._latest = order
+
+    def _compare_and_send(self, is_last: bool = False) -> None:
+        waiting, self._waiting, self._waiting_size = self._waiting, [], 0
+        if self._are_alike:
+            digest = hash((is_last, *map(self._numbers.__getitem__, waiting))) // 2
+            self._are_alike = ranks.are_equal(digest)
+        for param in waiting if self._are_alike else ():
+            self._hand_over(param)
+
+    def _hand_over(self, param: Tensor) -> None:
+        self.sent.add(param)
+        self._send(param)

@@ -1,0 +1,94 @@
+"""A pipeline: each stage has some of the weights, and keeps them as ZeRO stage 0 or 1 does."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from typing_extensions import override
+
+from dszero.distributed import ranks
+from dszero.distributed.dims import ParallelDims
+from dszero.state.flat_shard import FlatShardSpec
+from dszero.state.params.pipeline_stage import home_of, slices
+from dszero.state.params.zero3 import shape_of
+from dszero.zero.layouts.base import Layout, Shard, drop_attributes
+
+
+class PipelineLayout(Layout):
+    """Covers the whole model. Of another stage's parameter, this rank's share is empty.
+
+    Of a weight that is tied across stages, the first stage alone has the optimizer's state. The others send it their
+    gradients and get the new weight back, which is as much traffic as an all-reduce.
+    """
+
+    can_defer = True
+
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter], inner: Layout, dims: ParallelDims) -> None:
+        super().__init__(engine, params)
+        self.inner, self._dims = inner, dims
+        own = {index: inner.shards[param].split for index, param in enumerate(params) if param in inner.shards}
+        splits = {index: split for each in ranks.all_gather_object(own) for index, split in each.items()}
+        for index, param in enumerate(params):
+            self.shards[param] = self._shard(param, splits[index] or slices(param).split)
+        tied = {param: home_of(param).stages for param in params if len(home_of(param).stages) > 1}
+        groups = {param: dims.group_of_stages(stages) for param, stages in tied.items()}
+        self._ties: dict[Tensor, dist.ProcessGroup] = {p: group for p, group in groups.items() if home_of(p).is_here}
+
+    def _shard(self, param: Tensor, split: FlatShardSpec) -> Shard:
+        own = self.inner.shards.get(param)
+        master = own.master.data.view(-1) if own else param.new_empty(0, dtype=torch.float32)
+        return Shard(split, shape_of(param), master)
+
+    def _owner(self, param: Tensor) -> int:
+        return self._dims.rank_of_stage(home_of(param).stages[0])
+
+    @override
+    def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(self.shards)
+
+    @override
+    def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
+        return self.inner.before_backward(held)
+
+    @override
+    def before_reduction(self, used: Sequence[Tensor], alike: bool) -> None:
+        for param in filter(self._ties.__contains__, used):
+            gradient = torch.zeros_like(param) if param.grad is None else param.grad.contiguous()
+            dist.reduce(gradient, self._owner(param), group=self._ties[param])
+            param.grad = gradient if home_of(param).is_owned else None
+
+    @override
+    def include(self, param: Tensor) -> None:
+        if param in self.inner.shards:
+            self.inner.include(param)
+
+    @override
+    def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+        own = self.inner.take_reduced([param for param in params if param in self.inner.shards])
+        return {param: own[param].reshape(-1) if param in own else param.new_empty(0) for param in params}
+
+    @override
+    def follow_edits(self) -> None:
+        self.inner.follow_edits()
+        for param, own in self.inner.shards.items():
+            if own.master is param and param in self.shards:  # `p.data = ...` may have given it other storage.
+                self.shards[param] = self._shard(param, slices(param).split)
+
+    @override
+    def step(self) -> None:
+        self.inner.step()
+        for param, group in self._ties.items():
+            param.data = param.data.contiguous()
+            dist.broadcast(param.data, self._owner(param), group)
+
+    @override
+    def after_destroy(self) -> None:
+        from deepspeed.runtime.pipe import p2p
+        from deepspeed.utils import groups
+
+        self.inner.after_destroy()
+        for param in self.inner.shards:
+            drop_attributes(param, {"ds_pipe_replicated"})
+        groups.mpu = p2p._grid = None  # The next engine would take this pipeline's groups for its own.

@@ -1,0 +1,153 @@
+"""Stages 1 and 2: the weights lie whole in a flat buffer, the experts in another. Each rank steps an equal part."""
+
+import functools
+from collections.abc import Collection, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+from typing_extensions import override
+
+from dszero.distributed import gloo, ranks
+from dszero.state.flat_shard import FlatShardSpec
+from dszero.state.params.zero3 import shape_of
+from dszero.state.spec import cut_of, spread
+from dszero.utils.recycling import Recycler
+from dszero.zero.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
+from dszero.zero.layouts.gradient_order import GradientOrder
+from dszero.zero.patches.experts import is_expert
+
+_LEFT_ON_PARAMETERS = {
+    "_dp_group", "_hp_mapping", "_index_in_param_group", "get_full_hp_grad", "get_full_hp_param", "grad_accum",
+    "load_hp_checkpoint_state", "param_idx_in_group", "set_full_hp_grad", "set_full_hp_param", "__getstate__",
+}  # fmt: skip
+
+
+def _users_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """For a pickle of a parameter, which could not hold the engine's process group."""
+    return {name: value for name, value in attributes.items() if name not in _LEFT_ON_PARAMETERS}
+
+
+class Stage12Layout(Layout):
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
+        super().__init__(engine, params)
+        self.zero = zero = engine.optimizer
+        self.can_defer = not zero.partition_gradients
+        self._process, self._ordering = zero.process_gradients, None
+        if zero.partition_gradients or zero.overlap_comm:
+            self._ordering = GradientOrder(
+                params, zero.reduce_bucket_size, self._send, any(map(is_expert, engine.module.parameters()))
+            )
+            zero.process_gradients = self._on_arrival
+        leave_loss_scaling_to_us(zero)
+        zero.check_grad_overflow = False
+        zero.allreduce_and_scatter = functools.partial(gloo.average_in_place, zero.allreduce_and_scatter)
+        # The engine's hooks stay idle in a backward that is not the Trainer's, such as one for a saliency map.
+        zero._coalesce_grad_reduction = True
+        zero.unregister_grad_acc_post_hooks()
+
+        masters = zero.single_partition_of_fp32_groups
+        self._members = dict(zip(masters, zero.bit16_groups, strict=True))
+        self.group_of = {param: group for group, members in enumerate(zero.bit16_groups) for param in members}
+        found = {param: shard for group in range(len(masters)) for param, shard in self._shards_in(group)}
+        self.shards = {param: found[param] for param in params}
+        size = sum(param.numel() for members in zero.params_in_partition for param in members)
+        recycles = params[0].is_cpu and not zero.cpu_offload and zero.contiguous_gradients
+        self._recycler = Recycler(size, zero.dtype, params[0].device) if recycles else None
+        self._homes = {param: param.data for param in self.shards}
+        for param in (param for param in params if not cut_of(param)):
+            vars(param)["__getstate__"] = functools.partial(_users_attributes, vars(param))
+        self._no_gradients = [SimpleNamespace(flat_partition=each.new_zeros(1).expand_as(each)) for each in masters]
+
+    def _shards_in(self, group: int) -> Iterator[tuple[Tensor, Shard]]:
+        zero = self.zero
+        place, members = zero.real_dp_process_group[group].rank(), zero.round_robin_bit16_groups[group]
+        master, own = zero.single_partition_of_fp32_groups[group], zero.parallel_partitioned_bit16_groups[group][place]
+        # In a pipeline, the buffer is dealt to the ranks of one stage.
+        first = 0 if cut_of(members[0]) else ranks.rank() - place
+        if master.dtype == own.dtype and not zero.cpu_offload:
+            master.data = own.data  # No second copy, and an edit of the weights is an edit of the master.
+            zero._link_all_hp_params()
+        else:
+            self.copies.append((master.data, own.data))
+        for param, offset in zip(members, zero.round_robin_bit16_offsets[group], strict=True):
+            split = spread(param, FlatShardSpec(param.numel(), master.numel(), offset + first * master.numel()))
+            yield param, Shard(split, shape_of(param), master.data[split.in_partition(ranks.rank())])
+
+    @override
+    def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [param for master in stepped for param in self._members[master]]
+
+    @override
+    def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
+        self.zero.clear_backward_seen_flag()
+        self.zero._coalesce_grad_reduction = not self.engine.is_gradient_accumulation_boundary()
+        if not self.zero._coalesce_grad_reduction:
+            if self._ordering:
+                self._ordering.begin()
+            self.zero.setup_buckets()  # The engine counts on a gradient's hook for this, but there may be none.
+            if self._recycler is not None:
+                self.zero.grads_in_partition, self.zero.grads_in_partition_offset = self._recycler.take(), 0
+        return ()
+
+    def _on_arrival(self, param: Tensor, _: int) -> None:
+        if self._ordering and not self.zero._coalesce_grad_reduction:
+            self._ordering.add(param)
+
+    def _send(self, param: Tensor) -> None:
+        super().include(param)
+        self._process(param, self.group_of[param])
+
+    @override
+    def before_exchange(self) -> None:
+        if self._ordering and not self.zero._coalesce_grad_reduction:
+            self._ordering.pace()
+
+    @override
+    def after_backward(self) -> None:
+        if self._ordering:
+            self._ordering.finish()
+
+    @override
+    def before_reduction(self, used: Sequence[Tensor], alike: bool) -> None:
+        if self._ordering:
+            self._ordering.learn(alike)
+
+    @override
+    def include(self, param: Tensor) -> None:
+        if not self._ordering or param not in self._ordering.sent:
+            self._send(param)
+
+    @override
+    def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+        zero, owned = self.zero, dict[Tensor, Tensor]()
+        for group, members in enumerate(zero.params_in_partition):
+            owned.update(zip(members, zero.all_grad_tensors[group], strict=True))
+            zero.all_grad_tensors[group] = zero.averaged_gradients[group] = None
+        zero._coalesce_grad_reduction = True
+        return {param: self._own_part(param, owned.get(param)) for param in params}
+
+    def _own_part(self, param: Tensor, gradient: Tensor | None) -> Tensor:
+        split = self.shards[param].split
+        if gradient is None or split is None:
+            return param.new_empty(0)
+        return gradient.detach().reshape(-1)[split.in_chunk(ranks.rank())]
+
+    @override
+    def follow_edits(self) -> None:
+        for param, home in self._homes.items():
+            if param.data_ptr() != home.data_ptr():  # After `p.data = ...`, which the step would undo.
+                param.data = home.copy_(param.data)
+        super().follow_edits()
+
+    @override
+    def step(self) -> None:
+        self.zero.averaged_gradients.update(enumerate(self._no_gradients))
+        super().step()
+
+    @override
+    def after_destroy(self) -> None:
+        self._recycler = None
+        for param in self.shards:
+            drop_attributes(param, _LEFT_ON_PARAMETERS)
+            param.data = param.data.clone()  # A view of the flat buffer would drag all of it into `torch.save`.

@@ -1,0 +1,85 @@
+"""The loss scale of fp16 training."""
+
+from typing import Any, Protocol
+
+import torch
+
+from dszero.errors import NonFiniteError
+from dszero.zero.runtime import import_deepspeed
+
+
+class LossScale(Protocol):
+    @property
+    def value(self) -> float: ...
+
+    def update(self, overflow: bool) -> None: ...
+
+
+class TorchLossScale:
+    """The `GradScaler` of Lightning's 16-mixed, told of an overflow that all ranks have agreed on."""
+
+    def __init__(self, scaler: torch.amp.GradScaler, device: torch.device) -> None:
+        self._scaler = scaler
+        # A GradScaler learns of an overflow only by looking at an optimizer's gradients.
+        self._witness = torch.zeros(1, device=device)
+        self._optimizer = torch.optim.SGD([self._witness], lr=0.0)
+        self._seen: tuple[int, int] | None = None
+        self._value, self._good_steps = 0.0, 0
+
+    @property
+    def value(self) -> float:
+        """Reading the scaler's would wait for the device, so the host follows it until someone else changes it."""
+        if (mark := self._mark()) is None or mark != self._seen:
+            self._value, self._good_steps = self._scaler.get_scale(), self._scaler._get_growth_tracker()
+            self._seen = mark
+        return self._value
+
+    def _mark(self) -> tuple[int, int] | None:
+        scale = self._scaler._scale
+        return None if scale is None else (id(scale), scale._version)
+
+    def update(self, overflow: bool) -> None:
+        self._witness.grad = self._scaler.scale(torch.full_like(self._witness, torch.inf if overflow else 0.0))
+        scaler, value = self._scaler, self.value
+        scaler.unscale_(self._optimizer)
+        scaler.update()
+        self._good_steps = 0 if overflow else self._good_steps + 1
+        if overflow or self._good_steps == scaler.get_growth_interval():
+            self._seen = None  # That is rare, so its own arithmetic can be read.
+        else:
+            self._value, self._seen = value, self._mark()
+
+
+class DeepSpeedLossScale:
+    """For 16-true, where Lightning has no scaler: DeepSpeed's, as the `fp16` section describes it."""
+
+    STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+    def __init__(self, section: dict[str, Any], device: torch.device) -> None:
+        import_deepspeed(device)
+        from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
+        from deepspeed.runtime.precision_config import DeepSpeedFP16Config
+
+        config = DeepSpeedFP16Config(**section)
+        dynamic = config.loss_scale == 0
+        self._scaler = CreateLossScaler(torch.half, config.loss_scale, dynamic, config.dynamic_loss_scale_args())
+
+    @property
+    def value(self) -> float:
+        return float(self._scaler.cur_scale)
+
+    def update(self, overflow: bool) -> None:
+        try:
+            self._scaler.update_scale(overflow)
+        except Exception:  # DeepSpeed gives up with a bare Exception.
+            raise NonFiniteError(
+                f"The gradients are not finite even at the smallest loss scale, {self.value:g}. "
+                "Lower the learning rate, or use precision='bf16-true'."
+            ) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self._scaler, name) for name in self.STATE} if self._scaler.dynamic else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in state.keys() & self.state_dict().keys():
+            setattr(self._scaler, name, state[name])

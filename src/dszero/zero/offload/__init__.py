@@ -1,0 +1,1 @@
+"""Keeps optimizer state or weights on the host or on disk."""

@@ -1,0 +1,87 @@
+"""Keeps as much of the optimizer's state on the device as the peak of a step leaves room for."""
+
+from collections.abc import Callable, Iterable
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from dszero.state.host_copies import HostCopy, by_storage
+
+
+class AdaptiveOffload:
+    """The rest leaves during the forward, and comes back during the window's last backward, as room appears.
+
+    `floor` is what the weights and gradients take. On CUDA the peak is measured for each batch that is the largest
+    so far, until its window ends. The CPU keeps no such figures, so there the floor stands for it.
+    """
+
+    def __init__(self, state: Callable[[], Iterable[Tensor]], budget: int, floor: int, device: torch.device) -> None:
+        self.budget, self.peak = budget, floor
+        self.moved = self.kept = 0
+        """The bytes of state that were on the host, and on the device, in the latest forward."""
+        self.will_step = True
+        self._state, self._device = state, device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._buffers: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
+        self._away: list[HostCopy] = []
+        self._surge = 0
+        """How far a backward rises above the memory at its start."""
+        self._at_start = self._resident = 0
+        self._largest_batch, self._is_measuring = -1, False
+
+    def before_forward(self, batch_elements: int) -> None:
+        if self._stream is not None and batch_elements > self._largest_batch:
+            self._largest_batch, self._is_measuring = batch_elements, True
+        away = {id(tensor) for copy in self._away for tensor in copy.tensors}
+        copies = [copy for copy in by_storage(self._state()) if id(copy.tensors[0]) not in away]
+        room, self.kept = 0 if self._is_measuring else self.budget - self.peak, 0
+        for copy in sorted(copies, key=lambda each: -each.nbytes):
+            if self.kept + copy.nbytes <= room:
+                self.kept += copy.nbytes
+            else:
+                copy.leave(self._buffer_for(copy), self._stream)
+                self._away.append(copy)
+        self.moved = sum(copy.nbytes for copy in self._away)
+        if self._is_measuring:  # Only then, since the user may read these figures too.
+            torch.cuda.reset_peak_memory_stats(self._device)
+
+    def _buffer_for(self, copy: HostCopy) -> Tensor:
+        if copy.storage not in self._buffers:
+            pinned = self._stream is not None
+            self._buffers[copy.storage] = torch.empty(copy.nbytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        return self._buffers[copy.storage]
+
+    def before_backward(self, will_step: bool) -> None:
+        self.will_step = will_step
+        if self._stream is not None:
+            self._at_start = torch.cuda.memory_allocated(self._device)
+            self._resident = self.kept + self.moved - sum(copy.nbytes for copy in self._away)
+        if self._is_measuring:
+            self.peak = max(self.peak, torch.cuda.max_memory_allocated(self._device) - self._resident)
+            torch.cuda.reset_peak_memory_stats(self._device)
+
+    def on_progress(self, share: float) -> None:
+        """`share` of the backward's gradients are made."""
+        while self.will_step and self._away and self._is_due(share, self._away[-1].nbytes):
+            self._away.pop().come_back(self._stream)
+
+    def _is_due(self, share: float, nbytes: int) -> bool:
+        if self._stream is None:
+            return self.moved - sum(copy.nbytes for copy in self._away) + nbytes <= share * self.moved
+        return (
+            not self._is_measuring and torch.cuda.memory_allocated(self._device) + self._surge + nbytes <= self.budget
+        )
+
+    def after_backward(self) -> None:
+        if self._is_measuring:
+            self._surge = max(self._surge, torch.cuda.max_memory_allocated(self._device) - self._at_start)
+            self._is_measuring = not self.will_step
+        self.peak = max(self.peak, self._at_start - self._resident + self._surge)
+
+    def recall(self) -> None:
+        """Have all state on the device, for what the current stream does next."""
+        while self._away:
+            self._away.pop().come_back(self._stream)
+        if self._stream is not None:
+            torch.cuda.current_stream().wait_stream(self._stream)

@@ -1,0 +1,157 @@
+"""The flat and the partitioned layout, where the engine keeps parts of them on the host."""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from dszero.distributed import ranks
+from dszero.utils.checksum import checksum
+from dszero.zero.layouts import Stage3Layout, Stage12Layout
+from dszero.zero.layouts.base import merge_edits
+from dszero.zero.offload.swap import SMALLEST_BYTES, Loan, Swap
+
+
+class OffloadedStage12Layout(Stage12Layout):
+    """The engine copies each reduced gradient to an fp32 buffer on the host, and overwrites it in each backward."""
+
+    reuses_gradient_memory = True
+    _after_step: Tensor | None = None
+    """The checksum of each part of the weights on a device."""
+
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
+        super().__init__(engine, params)
+        zero = self.zero
+        zero.compute_grad_norm = False  # Its config refuses that, but we clip on the shards.
+        for name in (
+            "set_norm_for_param_grad_in_gpu",
+            "update_offload_overflow_tracker_for_param_grad",
+            "unscale_and_clip_grads",
+            "reset_cpu_buffers",
+        ):
+            setattr(zero, name, lambda *_: None)
+        buffers = {param: zero.single_partition_of_fp32_groups[group].grad for param, group in self.group_of.items()}
+        splits = {param: shard.split for param, shard in self.shards.items() if shard.split}
+        self._gradients = {param: buffers[param][split.in_partition(ranks.rank())] for param, split in splits.items()}
+
+    @override
+    def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
+        self.zero._offload_accumulated_param_ids = set()  # Else it adds to the last backward's, which may be cleared.
+        return super().before_backward(held)
+
+    @override
+    def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+        self.zero._wait_for_offload_copies()
+        self.zero._coalesce_grad_reduction = True
+        return {param: self._gradients[param] for param in params}
+
+    @override
+    def step(self) -> None:
+        super().step()
+        if self.engine.device.type != "cpu":
+            self._after_step = self._checksums()
+
+    def _checksums(self) -> Tensor:
+        return torch.stack([checksum(weight) for _, weight in super()._parts_that_may_be_edited()])
+
+    @override
+    def _parts_that_may_be_edited(self) -> list[tuple[Tensor, Tensor]]:
+        """So that only those go to the host."""
+        parts = super()._parts_that_may_be_edited()
+        if self._after_step is None:
+            return parts
+        return list(itertools.compress(parts, (self._checksums() != self._after_step).tolist()))
+
+
+class OffloadedStage3Layout(Stage3Layout):
+    """The step goes through the engine's sub-groups, and only the present one and the next are in memory."""
+
+    swap: Swap | None = None
+    swaps_masters = False
+    """Else they may be the weights themselves, whose sub-groups share pages, and so cannot be borrowed in turn."""
+    state_of: Callable[[Tensor], list[Tensor]]
+    """The optimizer's tensors for a parameter, if they are to lie on disk."""
+
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
+        super().__init__(engine, params)
+        self.copies, self._loans = [], dict[int, Loan]()
+        if params:
+            self.zero._offload_grad_partition_at_boundary = lambda *_: None  # A second copy, for its own step.
+            self.zero._prepare_sub_group, self.zero._release_sub_group = self._before_sub_group, self._after_sub_group
+
+    def swap_weights(self, swap: Swap) -> None:
+        reader = _WeightReader(swap)
+        for param in self._partitioned():
+            swap.adopt(param.ds_tensor)
+            if param.ds_tensor.nbytes >= SMALLEST_BYTES:
+                param.ds_at_rest, param.nvme_swapper = param.ds_tensor.data, reader
+                param.ds_tensor.final_location = "nvme"
+                reader.remove_partition_and_release_buffers([param])
+
+    @override
+    def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
+        if self.engine.device.type == "cuda":  # The copies to the host do not wait.
+            torch.cuda.synchronize()
+        return super().take_reduced(params)
+
+    def _before_sub_group(self, index: int, _: Any) -> None:
+        masters = self.zero.fp32_partitioned_groups_flat
+        if self.swap is not None:
+            (self._loans.get(index) or self._borrow(index)).take()
+            if index + 1 < len(masters):
+                self._borrow(index + 1)
+        master, weight = masters[index].data, self.zero.fp16_partitioned_groups_flat[index].data
+        if master.data_ptr() != weight.data_ptr():
+            merge_edits(master, weight.to(master.device), out=master)
+
+    def _borrow(self, index: int) -> Loan:
+        assert self.swap is not None
+        master, params = self.zero.fp32_partitioned_groups_flat[index], self.zero.fp16_groups[index]
+        views = [tensor for param in params for tensor in (self.shards[param].master, *self.state_of(param))]
+        return self._loans.setdefault(index, self.swap.borrow([master, *views] * self.swaps_masters))
+
+    def _after_sub_group(self, index: int, _: Any) -> None:
+        if self.swap is not None:
+            self._loans.pop(index).give_back(changed=True)
+            for tensor in (tensor for param in self.zero.fp16_groups[index] for tensor in self.state_of(param)):
+                self.swap.adopt(tensor)
+            self.swap.let_go([self.zero.fp16_partitioned_groups_flat[index]])
+
+    @override
+    def step(self) -> None:
+        try:
+            super().step()
+        finally:
+            while self._loans:
+                self._loans.popitem()[1].give_back(changed=False)
+            if self.swap is not None:
+                self.swap.reads.wait()
+                self.swap.writes.wait()
+
+    @override
+    def before_destroy(self, healthy: bool) -> None:
+        super().before_destroy(healthy)
+        for param in self._partitioned():
+            if "ds_at_rest" in vars(param):
+                slices = param.ds_tensor
+                slices.data, slices.status = vars(param).pop("ds_at_rest"), type(slices.status).AVAILABLE
+                slices.final_location = param.nvme_swapper = None
+
+
+class _WeightReader:
+    """In the place of the engine's swapper, which would leave nothing to read while a weight is on disk."""
+
+    def __init__(self, swap: Swap) -> None:
+        self._swap = swap
+
+    def swap_in(self, params: list[Any], async_op: bool) -> None:
+        for param, loan in [(param, self._swap.borrow([param.ds_tensor])) for param in params]:
+            loan.take()
+            param.ds_tensor.status = type(param.ds_tensor.status).AVAILABLE
+
+    def remove_partition_and_release_buffers(self, params: list[Any]) -> None:
+        for param in params:
+            param.ds_tensor.data, param.ds_tensor.status = param.ds_at_rest, type(param.ds_tensor.status).NOT_AVAILABLE

@@ -1,0 +1,1 @@
+"""The ways to step the user's optimizer on sharded state."""

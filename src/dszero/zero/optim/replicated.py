@@ -1,0 +1,88 @@
+"""Steps any optimizer as DDP does: on whole weights and gradients, with the same state on every rank."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from dszero.state.gradients import parameters_of, set_gradient
+from dszero.state.sharded_tensor import ShardedTensor, full_tensor
+from dszero.state.view import ShardView
+
+
+def step_replicated(
+    view: ShardView, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
+) -> Any:
+    """`step` is the optimizer's own. It may call the closure at any point, and more than once."""
+    with ExitStack() as scope:
+
+        def sharded_again() -> Any:
+            assert closure is not None
+            scope.close()
+            result = closure()
+            scope.enter_context(_whole(view, optimizer))
+            return result
+
+        scope.enter_context(_whole(view, optimizer, are_gradients_final=closure is None))
+        result = step(closure=sharded_again) if closure else step()
+    assert view.engine is not None
+    view.engine.step(optimizer, {})  # The engine ends its own step, and takes the new weights into its buffers.
+    for state in optimizer.state.values():
+        view.engine.store(state if isinstance(state, dict) else {})
+    view.readable.difference_update(parameters_of(optimizer))
+    return result
+
+
+@contextmanager
+def _whole(view: ShardView, optimizer: Optimizer, are_gradients_final: bool = True) -> Iterator[None]:
+    view.prepare_for_step(are_gradients_final)
+    assert view.engine is not None
+    params = [param for param in parameters_of(optimizer) if param in view.params]
+    with view.gathered([], params, grads=True), ExitStack() as scope:
+        device = view.engine.state_device
+        for param in filter(view.engine.shards.__contains__, params):
+            if (param.dtype, param.device) != (torch.float32, device):
+                scope.enter_context(_as_master(view, param, device))
+        memory = {param: param.data for param in params}
+        yield
+        replaced = {old.data_ptr() for param, old in memory.items() if old.data_ptr() != param.data_ptr()}
+        for value in tree_leaves(list(optimizer.state.values())) if replaced else ():
+            if type(value) is Tensor and value.data_ptr() in replaced:  # The engine will put the new weight there.
+                value.data = value.clone()
+
+
+@contextmanager
+def as_stepped(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
+    """The parameters have the type and the device of their step, and no values. torch casts loaded state to those."""
+    assert view.engine is not None
+    blank = torch.empty((), dtype=torch.float32, device=view.engine.state_device)
+    weights = {param: param.data for param in parameters_of(optimizer) if param in view.engine.shards}
+    try:
+        for param, weight in weights.items():
+            param.data = blank.expand(weight.shape)
+        yield
+    finally:
+        for param, weight in weights.items():
+            param.data = weight
+
+
+@contextmanager
+def _as_master(view: ShardView, param: Tensor, device: torch.device) -> Iterator[None]:
+    """The optimizer sees the parameter in fp32, on the device that has its state."""
+    weight, gradient = param.data, param.grad
+    param.grad = None
+    param.data = full_tensor(view.master(param)).to(device, torch.float32, copy=True)
+    set_gradient(param, None if gradient is None else gradient.to(device, torch.float32))
+    try:
+        yield
+    finally:
+        stepped, edited, param.grad = param.data, param.grad, None
+        param.data = weight.copy_(stepped)
+        is_same = edited is None or gradient is None
+        set_gradient(param, edited if is_same else gradient.copy_(edited))  # type: ignore[union-attr,arg-type]
+        if (master := view.masters.get(param)) is not None:
+            view.assign(master if isinstance(master, ShardedTensor) else master.data, stepped)
