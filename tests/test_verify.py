@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import dszero
-from dszero.frontends.trainer import stepper
 from dszero.recipes import GPT, TextData
+from dszero.runner import runner
 from tests.support.processes import finished
 from tests.support.ranks import devices
 from tests.support.training import Net, dataset, every_stage, hooks
@@ -62,7 +62,7 @@ def test_it_names_the_step_and_the_parameter_of_a_planted_fault():
 
 @pytest.mark.ranks
 def test_it_catches_a_fault_of_ours():
-    with mock.patch.object(stepper, "clip"):
+    with mock.patch.object(runner, "clip"):
         first = verify(gradient_clip_val=0.01).first_difference
     assert (first.step, first.quantity, first.parameter) == (1, "weight", "temperature")
 

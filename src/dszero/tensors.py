@@ -22,10 +22,11 @@ from dszero.state import offloading
 from dszero.state import sharded_tensor as _sharded
 from dszero.state.flat_shard import covers
 from dszero.state.gradients import set_gradient
-from dszero.state.params import owners, zero3
+from dszero.state.optimizer_state import is_per_element
+from dszero.state.params import owners
+from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor
 from dszero.state.view import ShardView, view_of
-from dszero.zero.optim.proxy import is_per_element
 
 __all__ = [
     "ShardedTensor", "gathered", "held", "local_slice", "norm", "norms", "offloaded", "read", "shape", "shard",
@@ -137,7 +138,7 @@ def held(tensor: Tensor) -> Tensor:
 
 def shape(param: Tensor) -> torch.Size:
     """The parameter's true shape. At stage 3, `param.shape` is `(0,)` outside its module's forward."""
-    return zero3.shape_of(param)
+    return shape_of(param)
 
 
 def local_slice(param: Tensor) -> slice:

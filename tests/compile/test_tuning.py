@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from dszero.callbacks import ShardedEMA
-from dszero.parallel.compile.deepcompile_stage3 import PartitionedCompiledEngine
+from dszero.parallel.compile.deepcompile_stage3 import Stage3DeepCompile
 from tests.support.compiled import DEEP, assert_trains_as_eager_ddp
 from tests.support.training import device
 
@@ -34,7 +34,7 @@ def cpu_that_can_be_profiled(scope):
     random = SimpleNamespace(fork_rng=lambda devices: torch.random.fork_rng([]))
     additions = {"Event": Event, "current_device": lambda _: "cpu", "random": lambda _: random}
     scope.enter_context(mock.patch.multiple(type(get_accelerator()), **additions))
-    scope.enter_context(mock.patch.object(PartitionedCompiledEngine, "TUNING_DEVICES", ("cpu",)))
+    scope.enter_context(mock.patch.object(Stage3DeepCompile, "TUNING_DEVICES", ("cpu",)))
     # Its own estimate would time all-gathers of up to a gigabyte.
     scope.enter_context(mock.patch.object(prefetch, "create_predictor", lambda *_, **__: lambda size: size * 1e-9))
 

@@ -35,7 +35,7 @@ def llama_trains_right(stage):
     with lightning_log() as lines:
         models = assert_trains_right(stage, llama, callbacks=lambda: [GradientMonitor(1)])
     assert_close(*(model.trainer.callback_metrics["grad_norm/total"] for model in models))
-    assert dist.get_rank() or any(line.endswith("by 2 parts of each sequence") for line in lines)
+    assert dist.get_rank() or any(line.endswith("x 2 sequence-parallel") for line in lines)
 
 
 @pytest.mark.ranks(4)

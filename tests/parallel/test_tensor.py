@@ -218,7 +218,7 @@ def test_evaluation_and_a_later_trainer(stage):
     predicted = trainer_for(stage, DIVIDED).predict(model, data)
     assert_close(actual, trainer_for(3).validate(model, data, verbose=False))
     assert_close(predicted, trainer_for(ALONE).predict(model, data)[dist.get_rank() // 2 :: 2])
-    assert all(type(param) is nn.Parameter and not hasattr(param, "ds_cut") for param in model.parameters())
+    assert all(type(param) is nn.Parameter and not hasattr(param, "_dszero") for param in model.parameters())
 
 
 @pytest.mark.ranks(2)

@@ -266,7 +266,7 @@ def test_start_up_prints_the_stages():
     with lightning_log() as lines:
         trainer_of(piped(micro_batches=3, partition=[2]), max_steps=1).fit(Chain(), loader_of(piped(), dataset(12)))
     expected = [
-        "dszero: pipeline of 2 stages, 1 replica, 3 micro-batches, expected bubble 25%",
+        "dszero: pipeline of 2 stages, 1 data-parallel rank, 3 micro-batches, expected bubble 25%",
         f"dszero:   stage 0: layers 0-1 (embed to norm), {WORDS * WIDTH + (WIDTH + 3) * 53:,} parameters",
         f"dszero:   stage 1: layers 2-4 (frozen to temperature), {54 * (53 + WIDTH) + WORDS * WIDTH + 1:,} parameters",
     ]

@@ -15,7 +15,7 @@ from dszero.checkpoint.storage import Location
 from dszero.checkpoint.stored import in_memory
 from dszero.checkpoint.tree import OURS, Checkpoint
 from dszero.errors import CheckpointError, some
-from dszero.zero.layouts.base import merge_edits
+from dszero.state.masters import merge_edits
 
 _FILE_BYTES = 4 * 2**30
 _CONFIG, _ADAPTER_CONFIG, _GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"

@@ -10,9 +10,9 @@ from dszero.checkpoint import tree
 from dszero.checkpoint.stored import in_memory
 from dszero.errors import CheckpointError, some
 from dszero.state.gradients import parameters_of
-from dszero.state.params.zero3 import shape_of
+from dszero.state.optimizer_state import is_per_element
+from dszero.state.params.record import shape_of
 from dszero.state.view import ShardView
-from dszero.zero.optim.proxy import is_per_element
 from dszero.zero.optim.replicated import as_stepped
 
 

@@ -6,7 +6,6 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from unittest import mock
 
 import hydra
 import torch
@@ -27,6 +26,7 @@ from dszero.errors import ConfigError, DSZeroError, ShardError, raise_problems, 
 from dszero.frontends.trainer.launcher import Launcher
 from dszero.launch.job import Job
 from dszero.recipes import LanguageModel
+from dszero.utils.patching import all_replaced, replaced
 
 _SWITCH_OF_CALLBACK = {"checkpoint": "enable_checkpointing", "progress_bar": "enable_progress_bar"}
 
@@ -37,7 +37,7 @@ def main() -> None:
 
     @hydra.main(config_path="pkg://dszero_configs", config_name="train", version_base="1.3")
     def app(config: DictConfig) -> float | None:
-        with mock.patch.object(sys, "argv", command):  # The other ranks start with this command.
+        with replaced(sys, "argv", command):  # The other ranks start with this command.
             try:
                 return train(config)
             except DSZeroError as error:  # Hydra would print a traceback.
@@ -48,7 +48,7 @@ def main() -> None:
                 exit_with(error)
 
     sys.path.insert(0, str(Path.cwd()))  # For `model._target_=my_file.MyModel`.
-    with mock.patch.object(sys, "argv", [command[0], *open_sections(command[2:])]):
+    with replaced(sys, "argv", [command[0], *open_sections(command[2:])]):
         app()
 
 
@@ -141,7 +141,7 @@ def _train_recipe(config: DictConfig, trainer: Trainer, model: LanguageModel, da
     trainer.fit(model, data, ckpt_path=config.ckpt_path)
     of_training = dict(trainer.callback_metrics)
     # Under SLURM, Lightning would first go back to the weights from before a requeue.
-    with mock.patch.multiple(trainer._checkpoint_connector, _user_managed=True, _ckpt_path=None):
+    with all_replaced(trainer._checkpoint_connector, _user_managed=True, _ckpt_path=None):
         trainer.print(f"\nValidation loss: {before} before, {validation_loss()} after")
     trainer.callback_metrics.update(of_training | trainer.callback_metrics)
     if trainer.is_global_zero and config.sample.tokens:

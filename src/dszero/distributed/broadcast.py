@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,15 +14,10 @@ from dszero.distributed.dims import ParallelDims
 _BUCKET_BYTES = 2**20
 
 
-def broadcast(value: Any, dims: ParallelDims, stage: int, device: torch.device) -> Any:
-    """The value that `stage` has, on every stage of its pipeline."""
-    return broadcast_in(dims.group("pp"), dims.group("pp", on_host=True), value, stage, device)
-
-
-def broadcast_in(
-    on_device: dist.ProcessGroup, on_host: dist.ProcessGroup, value: Any, source: int, device: torch.device
-) -> Any:
-    """The two groups have the same ranks, of which `source` is the place of one."""
+def broadcast(value: Any, dims: ParallelDims, axes: Sequence[str], source: int, device: torch.device) -> Any:
+    """Returns the value of the rank at index `source` along `axes`, on every rank of that group."""
+    on_device = dims.group(*axes)
+    on_host = dims.group(*axes, on_host=True)
     tensors: list[Tensor] = []
     box = [_pack(value, tensors) if on_host.rank() == source else None]
     dist.broadcast_object_list(box, group=on_host, group_src=source)

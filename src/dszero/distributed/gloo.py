@@ -3,7 +3,6 @@
 gloo's all-gather and reduce-scatter go through copies of the whole tensor, and take two to four times as long as these.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +13,6 @@ from torch import Tensor
 _FEW_RANKS = 4
 """With more, sending straight to an owner overloads it, and a ring is faster."""
 _TAGS_PER_CHANNEL = 2**24
-
-
-def install(backend: Any) -> None:
-    """`backend` is DeepSpeed's wrapper of `torch.distributed`."""
-    for name, ours in (("all_gather_function", _all_gather), ("reduce_scatter_function", _reduce_scatter)):
-        if not isinstance(original := getattr(backend, name), functools.partial):
-            setattr(backend, name, functools.partial(ours, original))
 
 
 def average_in_place(original: Callable[..., None], slices: list[Any], dtype: torch.dtype, **options: Any) -> None:
@@ -47,7 +39,7 @@ def _joined(parts: list[Tensor]) -> list[Tensor]:
 
 
 @torch.no_grad()
-def _all_gather(original: Any, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool) -> Any:
+def all_gather(original: Any, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool) -> Any:
     group = group or dist.group.WORLD
     if not _is_gloo(output_tensor, group) or not input_tensor.numel():
         return original(output_tensor=output_tensor, input_tensor=input_tensor, group=group, async_op=async_op)
@@ -58,7 +50,7 @@ def _all_gather(original: Any, output_tensor: Tensor, input_tensor: Tensor, grou
 
 
 @torch.no_grad()
-def _reduce_scatter(original: Any, output: Tensor, whole: Tensor, op: Any, group: Any, async_op: bool) -> Any:
+def reduce_scatter(original: Any, output: Tensor, whole: Tensor, op: Any, group: Any, async_op: bool) -> Any:
     group = group or dist.group.WORLD
     parts = whole.view(group.size(), -1).unbind()
     is_in_place = output.data_ptr() == parts[group.rank()].data_ptr()

@@ -1,65 +1,78 @@
-"""Stage 3 and experts communicate inside a step. This stops ranks that part ways, before they do.
-
-Asking the other ranks each time would be slow. So a rank asks only where the steps so far do not tell what comes next.
-"""
+"""Checks that all ranks issue their collectives in the same order, before a mismatch hangs them or mixes up data."""
 
 import zlib
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dszero.distributed import ranks
 from dszero.distributed.heartbeat import Heartbeat
 from dszero.errors import ShardError
 
-_MOST_TURNS_A_STEP = 50_000
-"""Generating text has no end of them, and each would be remembered."""
+T = TypeVar("T")
+_MAX_OPS_PER_STEP = 50_000
+"""Text generation issues ops without end, and each would be remembered."""
 
 
 class CollectiveOp(NamedTuple):
-    """Something that all ranks must do together."""
-
-    doing: str
+    description: str
     advice: str = ""
     number: int = 0
-    """Tells apart those that read alike."""
+    """Distinguishes ops with the same description."""
 
 
-_END, _VARIES = CollectiveOp("ends its step"), CollectiveOp("")
+_END = CollectiveOp("ends its step")
+_VARIES = CollectiveOp("")
 
 
 class CollectiveOrder:
+    """Remembers which op followed which, so that a step like the earlier ones needs no extra communication.
+
+    A rank that departs from the known order learns through the heartbeat whether all the others did too.
+    """
+
     def __init__(self) -> None:
-        self._after: dict[tuple[int, CollectiveOp], CollectiveOp] = {}
-        self._place = (0, _END)
-        """How many turns this step has had, and the latest."""
+        self.is_active = False
+        """Whether anything in this run communicates inside a step."""
+        self.reset()
+
+    def reset(self) -> None:
+        self._next: dict[tuple[int, CollectiveOp], CollectiveOp] = {}
+        self._latest = (0, _END)
+        """The number of ops in this step so far, and the last of them."""
 
     def end_step(self) -> None:
-        self.pass_through(_END)
+        if self.is_active:
+            self.check(_END)
 
-    def pass_through(self, turn: CollectiveOp) -> None:
-        heartbeat, place = Heartbeat.current, self._place
-        self._place = (0 if turn is _END else place[0] + 1, turn)
-        if heartbeat is None or place[0] > _MOST_TURNS_A_STEP:
+    def check(self, op: CollectiveOp) -> None:
+        """Call before issuing `op`. Raises if another rank issues something else here."""
+        heartbeat = Heartbeat.current
+        previous = self._latest
+        self._latest = (0 if op is _END else previous[0] + 1, op)
+        if heartbeat is None or previous[0] > _MAX_OPS_PER_STEP:
             return
-        # A rank's position is even once it is past a turn, and odd while one has surprised it.
-        start, expected = heartbeat.position, self._after.get(place)
-        if expected != turn:
+        # A rank's position is even after an op, and odd while it waits at an unexpected one.
+        start = heartbeat.position
+        expected = self._next.get(previous)
+        if expected != op:
             if expected is not None and expected is not _VARIES:
                 heartbeat.position = start + 1
                 positions = heartbeat.await_positions(lambda each: min(each) > start or max(each) > start + 1)
                 if positions is None or max(positions) > start + 1:
-                    raise _parted({f"rank {ranks.rank()}": turn, "another rank": expected})
-            _require_on_all_ranks(turn)
-            self._after[place] = turn if expected is None else _VARIES
+                    raise _mismatch({f"rank {ranks.rank()}": op, "another rank": expected})
+            if ops := differing(op):
+                raise _mismatch({f"rank {ops.index(each)}": each for each in dict.fromkeys(ops)})
+            self._next[previous] = op if expected is None else _VARIES
         heartbeat.position = start + 2
 
 
-def _require_on_all_ranks(turn: CollectiveOp) -> None:
-    if not ranks.are_equal(zlib.crc32(repr(turn).encode()), "lockstep"):
-        turns = ranks.all_gather_object(turn, ranks.host_group("lockstep"))
-        raise _parted({f"rank {turns.index(each)}": each for each in dict.fromkeys(turns)})
+def differing(value: T) -> list[T] | None:
+    """Each rank's `value` if they differ, and else None, at the cost of one small all-reduce on the host."""
+    if ranks.are_equal(zlib.crc32(repr(value).encode()), "order"):
+        return None
+    return ranks.all_gather_object(value, ranks.host_group("order"))
 
 
-def _parted(turns: dict[str, CollectiveOp]) -> ShardError:
-    doings = ", while ".join(f"{who} {turn.doing}" for who, turn in turns.items())
-    advice = " ".join(dict.fromkeys(turn.advice for turn in turns.values() if turn.advice))
-    return ShardError(f"Some parameters are used on some ranks only, or in another order: {doings}. {advice}")
+def _mismatch(ops: dict[str, CollectiveOp]) -> ShardError:
+    found = ", while ".join(f"{rank} {op.description}" for rank, op in ops.items())
+    advice = " ".join(dict.fromkeys(op.advice for op in ops.values() if op.advice))
+    return ShardError(f"Some parameters are used on some ranks only, or in another order: {found}. {advice}")

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from dszero.errors import DSZeroError
+from dszero.errors import DSZeroError, raise_problems
 
 T = TypeVar("T")
 
@@ -94,3 +94,8 @@ def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
         own = error
     for first in filter(None, all_gather_object(own, group)):
         raise first from (own.__cause__ if own else None)
+
+
+def raise_together(problems: Iterable[str]) -> None:
+    """Raises one `ConfigError` on every rank, if any rank has a problem."""
+    raise_problems(problem for own in all_gather_object(list(problems)) for problem in own)

@@ -16,15 +16,17 @@ from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 import dszero.errors
 from dszero.distributed import ranks
 from dszero.distributed.heartbeat import Heartbeat
 from dszero.errors import RankError, some
-from dszero.frontends.trainer.signals import STATUS, Terminated
 
 T = TypeVar("T")
 
+STATUS = 143
+"""The exit status after SIGTERM."""
 SECONDS_TO_NOTICE = 12
 """How long a main thread has to meet another rank's failure by itself, and so to run its hooks."""
 
@@ -36,6 +38,13 @@ _WHY_STUCK = (
     "dszero.gathered, on some ranks only; a data loader that is stuck; one rank's own work, such as a download, "
     "outlasting the strategy's `timeout`; or a node that is down."
 )
+
+
+class Terminated(SIGTERMException):
+    """Lightning's own has no status, so the job would seem to have succeeded."""
+
+    def __init__(self) -> None:
+        super().__init__(STATUS)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from dszero.errors import ConfigError
+from dszero.utils.patching import replaced
 
 _OF_THE_SWEEP = ("hydra/sweeper", "hydra/launcher", "hydra.sweeper", "hydra.launcher", "hydra.mode", "hydra.sweep.")
 
@@ -83,14 +84,14 @@ class HydraJob:
         original, process = Callbacks.on_job_end, os.getpid()
 
         def on_job_end(callbacks: Any, config: Any, job_return: Any, **kwargs: Any) -> None:
-            patch.stop()
+            scope.close()
             failed = job_return.status == JobStatus.FAILED
             if os.getpid() == process and (error := action(job_return._return_value if failed else None)):
                 job_return.status, job_return.return_value = JobStatus.FAILED, error
             original(callbacks, config, job_return, **kwargs)
 
-        patch = mock.patch.object(Callbacks, "on_job_end", on_job_end)
-        patch.start()
+        scope = ExitStack()
+        scope.enter_context(replaced(Callbacks, "on_job_end", on_job_end))
 
 
 def _literal(value: object) -> str:

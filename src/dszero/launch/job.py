@@ -12,9 +12,8 @@ import torch.distributed as dist
 
 from dszero.distributed.dims import forget_groups
 from dszero.errors import RankError
-from dszero.frontends.trainer.signals import STATUS
 from dszero.launch.children import Children
-from dszero.launch.failures import end_process
+from dszero.launch.failures import STATUS, end_process
 from dszero.launch.hydra_job import HydraJob
 from dszero.utils.environment import read_variables, restore_variables
 from dszero.zero import runtime

@@ -7,9 +7,10 @@ import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest import mock
 
 from torch.utils.data._utils import worker
+
+from dszero.utils.patching import replaced
 
 _torchs_loop = worker._worker_loop
 _SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
@@ -18,7 +19,7 @@ _SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
 def bound_workers() -> AbstractContextManager[Any]:
     """torchrun and SLURM signal the workers too, whose death would fail the step before the save. And the worker of a
     killed rank may block on its queue for ever, with that rank's sockets open, so that no other rank notices."""
-    return mock.patch.object(worker, "_worker_loop", _loop) if sys.platform == "linux" else nullcontext()
+    return replaced(worker, "_worker_loop", _loop) if sys.platform == "linux" else nullcontext()
 
 
 def _loop(*args: Any, **kwargs: Any) -> None:

@@ -13,8 +13,16 @@ from torch.utils.checkpoint import checkpoint
 
 from dszero.errors import ConfigError, nearest, raise_problems
 from dszero.parallel import replay
+from dszero.parallel.context import Context
 from dszero.utils.modules import outermost, repeated_blocks
 from dszero.utils.patching import replaced
+
+
+def apply_activation_checkpointing(module: nn.Module, context: Context) -> nn.Module:
+    blocks = blocks_to_recompute(module, context.settings.activation_checkpointing)
+    if context.training:
+        context.undo.enter_context(recomputing(blocks))
+    return module
 
 
 def blocks_to_recompute(module: nn.Module, setting: bool | Sequence[str]) -> list[nn.Module]:

@@ -1,25 +1,23 @@
 """Lets a Hugging Face model generate where each of its forwards needs every rank."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from dszero.parallel.context import Context
 from dszero.utils.modules import derives_from
 from dszero.utils.patching import method_wrapped
 
 
-@contextmanager
-def generating_together(module: nn.Module, needs_all_ranks: Callable[[nn.Module], bool]) -> Iterator[None]:
-    """A rank that has finished keeps running forwards, until all have."""
+def apply_synced_generation(module: nn.Module, context: Context) -> nn.Module:
+    """A rank that has finished generating keeps running forwards until all have."""
 
-    def together(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return generate(*args, **{"synced_gpus": needs_all_ranks(model), **kwargs})
+    def synced(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return generate(*args, **{"synced_gpus": context.needs_all_ranks(model), **kwargs})
 
-    with ExitStack() as scope:
-        for model in module.modules():
-            if derives_from(model, "transformers.generation.utils.GenerationMixin"):
-                scope.enter_context(method_wrapped(model, "generate", functools.partial(together, model)))
-        yield
+    for model in module.modules() if context.couples_data_parallel_ranks else ():
+        if derives_from(model, "transformers.generation.utils.GenerationMixin"):
+            context.undo.enter_context(method_wrapped(model, "generate", functools.partial(synced, model)))
+    return module

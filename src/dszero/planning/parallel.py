@@ -13,8 +13,8 @@ from dszero.errors import raise_problems
 from dszero.parallel.expert.layers import sharded_forwards
 from dszero.parallel.expert.plan import ExpertPlan
 from dszero.parallel.sequence.decoder import decoders_in, sequence_problems
-from dszero.parallel.tensor.plan import HEAD, ROW, Plan
-from dszero.state.spec import Cut
+from dszero.parallel.tensor.plan import HEAD, ROW, TensorPlan
+from dszero.state.spec import ParamSpec, Placement
 from dszero.utils.modules import decoder_blocks
 
 _ALL_REDUCES_PER_PAIR = 2 * 2
@@ -35,9 +35,9 @@ class Share:
         self.experts: list[Tensor] = []
         self._dims, self._make, self._routed = dims, make, dict[nn.Module, int]()
         if dims.tp > 1:
-            self._divide_layers(copy)
+            self._shard_layers(copy)
         if dims.ep > 1:
-            self._divide_experts(copy, scope)
+            self._shard_experts(copy, scope)
         if dims.sp > 1:
             raise_problems(sequence_problems(copy, dims))
             self.exchanges = _ALL_TO_ALLS_PER_BLOCK * sum(len(decoder_blocks(each) or ()) for each in decoders_in(copy))
@@ -51,29 +51,30 @@ class Share:
         size = self._dims.sp
         return apply_to_collection(batch, Tensor, lambda each: each.chunk(size, 1)[0] if each.ndim > 1 else each)
 
-    def _divide_layers(self, copy: nn.Module) -> None:
-        plan, size = Plan.of(copy, self._dims), self._dims.tp
+    def _shard_layers(self, copy: nn.Module) -> None:
+        plan, size = TensorPlan.of(copy, self._dims), self._dims.tp
         for head in (layer for layer, style in plan.styles.items() if style == HEAD):
             head.register_forward_hook(lambda _, __, output: torch.cat([output] * size, -1))
-        self._keep_pieces(copy, plan.cuts())
+        self._keep_shards(copy, "tp", plan.placements())
         self.exchanges = _ALL_REDUCES_PER_PAIR * sum(style == ROW for style in plan.styles.values())
 
-    def _divide_experts(self, copy: nn.Module, scope: ExitStack) -> None:
+    def _shard_experts(self, copy: nn.Module, scope: ExitStack) -> None:
         plan = ExpertPlan.of(copy, self._dims)
         scope.enter_context(
             sharded_forwards(plan, lambda *dispatch: _EvenDispatch(self._dims.ep, self._routed, *dispatch))
         )
-        self.experts, self.can_be_gathered = self._keep_pieces(copy, plan.cuts()), plan.can_be_gathered
+        self.experts, self.can_be_gathered = self._keep_shards(copy, "ep", plan.placements()), plan.can_be_gathered
 
-    def _keep_pieces(self, copy: nn.Module, cuts: dict[Tensor, Cut]) -> list[Tensor]:
-        pieces = {
-            param: nn.Parameter(self._make(cut.piece_shape, param.dtype), param.requires_grad)
-            for param, cut in cuts.items()
-            if cut.divides
+    def _keep_shards(self, copy: nn.Module, axis: str, placements: dict[Tensor, Placement]) -> list[Tensor]:
+        specs = {param: ParamSpec(param.shape, self._dims, {axis: each}) for param, each in placements.items()}
+        shards = {
+            param: nn.Parameter(self._make(spec.local_shape, param.dtype), param.requires_grad)
+            for param, spec in specs.items()
+            if spec.is_model_sharded
         }
         for owner in copy.modules():
-            owner._parameters.update({name: pieces[p] for name, p in owner._parameters.items() if p in pieces})
-        return list(pieces.values())
+            owner._parameters.update({name: shards[p] for name, p in owner._parameters.items() if p in shards})
+        return list(shards.values())
 
 
 class _EvenDispatch:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +23,6 @@ from dszero.config.memory import StateBytes
 from dszero.config.resolve import PERSISTENCE_THRESHOLD
 from dszero.distributed.dims import SAME_BATCH, ParallelDims
 from dszero.errors import ConfigError, DSZeroError
-from dszero.frontends.trainer.facts import HALF_DTYPES
 from dszero.parallel.activation_checkpointing import recomputing
 from dszero.parallel.pipeline.layers import layers_of, parameters_in
 from dszero.planning.parallel import Share
@@ -32,9 +30,11 @@ from dszero.planning.tracing import trace
 from dszero.planning.weightless import outline
 from dszero.runner.footprint import state_bytes
 from dszero.state.elementwise import is_elementwise, slots
-from dszero.state.params.zero3 import shape_of
+from dszero.state.params.record import shape_of
 from dszero.utils.batches import rows_of
+from dszero.utils.dtypes import HALF_DTYPES
 from dszero.utils.modules import repeated_blocks
+from dszero.utils.patching import replaced
 from dszero.utils.rng import preserved_rng
 from dszero_configs.schema import ParallelConfig
 
@@ -160,7 +160,7 @@ def _as_on_the_device(on_gpu: bool) -> Iterator[None]:
 
     with ExitStack() as scope:
         if on_gpu:  # With dropout the CPU's kernel keeps all attention weights, and a GPU's does not.
-            scope.enter_context(mock.patch.object(F, "scaled_dot_product_attention", without_dropout))
+            scope.enter_context(replaced(F, "scaled_dot_product_attention", without_dropout))
         yield
 
 

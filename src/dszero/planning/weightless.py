@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
@@ -16,7 +15,8 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from dszero.errors import ConfigError
-from dszero.state.params.zero3 import shape_of
+from dszero.state.params.record import shape_of
+from dszero.utils.patching import replaced
 
 M = TypeVar("M", bound=nn.Module)
 _DEPTH, _MOST_ITEMS = 3, 4096
@@ -29,9 +29,9 @@ def without_weights() -> Iterator[None]:
         if importlib.util.find_spec("transformers"):
             from transformers import PreTrainedModel
 
-            scope.enter_context(mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(_from_config)))
+            scope.enter_context(replaced(PreTrainedModel, "from_pretrained", classmethod(_from_config)))
         # Models read its values as they are built, as for their rates of stochastic depth.
-        scope.enter_context(mock.patch.object(torch, "linspace", functools.partial(torch.linspace, device="cpu")))
+        scope.enter_context(replaced(torch, "linspace", functools.partial(torch.linspace, device="cpu")))
         try:
             with torch.device("meta"):
                 yield
@@ -71,7 +71,7 @@ class _Outliner:
             _buffers={name: self._of_weight(each) for name, each in original._buffers.items()},
             _modules={name: self.of_module(each) for name, each in original._modules.items()},
         )
-        others = {name: each for name, each in vars(original).items() if name not in (*vars(made), "forward")}
+        others = {name: each for name, each in vars(original).items() if name not in (*vars(made), "forward", "_apply")}
         vars(made).update({name: self._of(each, _DEPTH) for name, each in others.items()})
         if isinstance(made, Metric):  # Its own methods are closures on the original, and its memory does not count.
             vars(made).update(dict.fromkeys(("forward", "update", "compute"), lambda *_, **__: torch.zeros(())))

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,6 +24,7 @@ from dszero.errors import ConfigError
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.sharded_tensor import all_gather_in_place
 from dszero.utils.environment import environment
+from dszero.utils.patching import replaced
 
 _SMALLEST_BYTES = 2**16
 _KEPT_WHOLE = 2
@@ -80,8 +80,8 @@ class Construction(TorchFunctionMode):
             with (
                 # Else `from_pretrained` reads all weights ahead, on threads that this mode does not see.
                 environment("HF_DEACTIVATE_ASYNC_LOAD", "1"),
-                mock.patch.object(nn.Parameter, "__deepcopy__", tracked_copy),
-                mock.patch.object(torch.serialization, "_save", guarded_save),
+                replaced(nn.Parameter, "__deepcopy__", tracked_copy),
+                replaced(torch.serialization, "_save", guarded_save),
                 self,
             ):
                 yield

@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 
 from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
 from dszero.distributed.dims import SAME_SHARD, SAME_STAGE, ParallelDims
 from dszero.state import elementwise
-from dszero.state.params.zero3 import shape_of
-from dszero.state.spec import cut_of
+from dszero.state.params import owners
+from dszero.state.params.record import model_spec_of, shape_of
+from dszero.state.sharded_tensor import local
 from dszero.state.view import ShardView
 
 
@@ -34,12 +33,12 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, trainer: Trainer, settings: Settings, dims: ParallelDims, view: ShardView, here: Sequence[nn.Parameter]
+        cls, settings: Settings, dims: ParallelDims, view: ShardView, here: Sequence[nn.Parameter], training: bool
     ) -> "Footprint":
         """`here` are the parameters of this rank's stage."""
-        sizes = {param: shape_of(param).numel() for param in trainer.lightning_module.parameters()}
+        sizes = {param: shape_of(param).numel() for param in view.module.parameters()}
         slots, replicated = dict[Any, int](), dict[str, int]()
-        for optimizer in view.optimizers if trainer.optimizers else ():
+        for optimizer in view.optimizers if training else ():
             own, name = elementwise.slots(optimizer), type(optimizer).__name__
             if view.is_elementwise(optimizer) or not settings.shards_state:
                 slots |= own
@@ -48,16 +47,21 @@ class Footprint:
                 replicated[name] = replicated.get(name, 0) + size
         unsharded = StateBytes(0, 0, sum(replicated.values()))
         whole = state_bytes(sizes, slots) + unsharded
-        pieces = {param: cut.piece_shape.numel() for param in here if (cut := cut_of(param))}
-        others = {param: shape_of(param).numel() for param in here if param not in pieces}
-        held = state_bytes(pieces, slots).on_a_rank(settings.stage, dims.size(*SAME_SHARD))
+        model_shards = {param: spec.local_shape.numel() for param in here if (spec := model_spec_of(param))}
+        others = {param: shape_of(param).numel() for param in here if param not in model_shards}
+        held = state_bytes(model_shards, slots).on_a_rank(settings.stage, dims.size(*SAME_SHARD))
         held += state_bytes(others, slots).on_a_rank(settings.stage, dims.size(*SAME_STAGE)) + unsharded
-        training, offload = trainer.state.fn == TrainerFn.FITTING, settings.offload
+        offload = settings.offload
         places = (held if training else StateBytes(held.weights, 0, 0)).by_place(offload.optimizer, offload.parameters)
         # On a device, fp32 weights are their own masters. On disk, those are a copy.
         is_fp32 = all(param.dtype == torch.float32 for param in here if param.requires_grad)
         has_copy = training and offload.optimizer == "nvme" and is_fp32
         return cls(whole, held, places, places["disk"].total + held.gradients * has_copy, replicated)
+
+    def growth(self, module: nn.Module, device: torch.device) -> int:
+        """The bytes that this rank will still allocate on `device`."""
+        held = self.places["device"].total + self.places["host"].total * (device.type == "cpu")
+        return held - sum(local(owners.stored(param)).nbytes for param in module.parameters())
 
     def describe(self, is_offloaded: bool) -> Iterator[str]:
         parts = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in dataclasses.asdict(self.held).items())
@@ -71,6 +75,11 @@ class Footprint:
                 "gathers its gradients and weights. If it works element by element, set "
                 "optimizer_sharding='elementwise'."
             )
+
+
+def gathering_bytes(settings: Settings, state: StateBytes) -> int:
+    """What all-gathering the gradients takes. A hook that sees them sees the full weights too."""
+    return state.gradients + state.weights * settings.shards_weights
 
 
 def weight_bytes(params: Iterable[nn.Parameter]) -> int:

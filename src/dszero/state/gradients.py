@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 from dszero.errors import StepError
 from dszero.state.norms import total_norm
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor, local
+from dszero.state.unguarded import runs_unguarded, unguarded
 
 
 def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
     """`param.grad = gradient`, also where the parameter is partitioned, or in half precision with an fp32 gradient."""
-    with torch._C.DisableTorchFunctionSubclass():  # The guard of an absent parameter would slow each line.
+    with unguarded():
         if gradient is None or _form(gradient) == _form(param):
             param.grad = gradient
             return
@@ -29,6 +30,7 @@ def _form(tensor: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
     return tensor.shape, tensor.dtype, tensor.device
 
 
+@runs_unguarded
 def take_gradients(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     gradients = {param: param.grad for param in params if param.grad is not None}
     for param in gradients:

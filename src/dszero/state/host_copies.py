@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
 from dszero.state.sharded_tensor import local
+from dszero.state.unguarded import runs_unguarded
 
 
 class HostCopy:
@@ -25,6 +26,7 @@ class HostCopy:
         self._originals: list[Tensor] = []
 
     @torch.inference_mode(False)
+    @runs_unguarded
     def leave(self, host: Tensor, stream: torch.cuda.Stream | None = None) -> None:
         with self._on(stream):
             host.copy_(self._bytes(), non_blocking=stream is not None)
@@ -37,6 +39,7 @@ class HostCopy:
         self.storage.resize_(0)
 
     @torch.inference_mode(False)
+    @runs_unguarded
     def come_back(self, stream: torch.cuda.Stream | None = None) -> None:
         if self._host is None:
             return
@@ -58,6 +61,7 @@ class HostCopy:
         return torch.cuda.stream(stream)
 
 
+@runs_unguarded
 def by_storage(tensors: Iterable[Tensor]) -> list[HostCopy]:
     copies: dict[int, HostCopy] = {}
     for tensor in dict.fromkeys(map(local, tensors)):

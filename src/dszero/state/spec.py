@@ -1,60 +1,110 @@
-"""How tensor or expert parallelism divides one parameter."""
+"""Describes how the parallel axes shard one parameter."""
 
 import dataclasses
-from dataclasses import dataclass
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
-from dszero.distributed.dims import MODEL_PARALLEL, SAME_SHARD, ParallelDims
+from dszero.distributed.dims import MODEL_PARALLEL, SAME_SHARD, SAME_STAGE, ParallelDims
 from dszero.state.flat_shard import FlatShardSpec
 
 
 @dataclass(frozen=True)
-class Cut:
-    dims: ParallelDims
-    shape: torch.Size
-    dimension: int | None = None
-    """None where each rank has a copy, unless there is a `home`."""
+class Replicate:
+    """Each rank of the axis has its own copy."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Each rank of the axis has an equal part of one dimension."""
+
+    dim: int
     sections: int = 1
-    """The dimension has so many, such as queries, keys and values, and a piece has its share of each."""
+    """The number of fused sections in `dim`, such as queries, keys and values. A rank has a part of each."""
 
-    home: int | None = None
-    """The one piece that has all of the parameter. The others are empty."""
+
+@dataclass(frozen=True)
+class OnRanks:
+    """These ranks of the axis have the full tensor, and the others nothing. The first owns its optimizer state."""
+
+    indices: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FlatShard:
+    """ZeRO-3: each rank has an equal run of the flattened tensor that the other axes leave."""
+
+
+Placement = Replicate | Shard | OnRanks | FlatShard
+
+
+@dataclass(frozen=True)
+class ParamSpec:
+    """A parameter's full shape, and its placement on each axis that has one."""
+
+    shape: torch.Size
+    dims: ParallelDims
+    placements: Mapping[str, Placement] = field(default_factory=dict)
+
+    def placed(self, axis: str, placement: Placement) -> "ParamSpec":
+        return dataclasses.replace(self, placements={**self.placements, axis: placement})
+
+    @functools.cached_property
+    def model_placement(self) -> Placement | None:
+        """The placement on the tensor- or expert-parallel axis."""
+        return next((self.placements[axis] for axis in MODEL_PARALLEL if axis in self.placements), None)
+
+    @functools.cached_property
+    def is_model_sharded(self) -> bool:
+        return isinstance(self.model_placement, Shard | OnRanks)
 
     @property
-    def divides(self) -> bool:
-        return self.dimension is not None or self.home is not None
+    def stages(self) -> tuple[int, ...]:
+        """The pipeline stages that hold the parameter. Empty without a pipeline."""
+        placement = self.placements.get("pp")
+        return placement.indices if isinstance(placement, OnRanks) else ()
+
+    @functools.cached_property
+    def local_shape(self) -> torch.Size:
+        """The shape of this rank's model-parallel shard, before ZeRO partitions it."""
+        match self.model_placement:
+            case Shard(dim):
+                count = self.dims.size(*MODEL_PARALLEL)
+                return torch.Size(size // count if each == dim else size for each, size in enumerate(self.shape))
+            case OnRanks(indices) if self.dims.index(*MODEL_PARALLEL) not in indices:
+                return torch.Size([0])
+        return self.shape
+
+    def over_all_ranks(self, zero: FlatShardSpec) -> FlatShardSpec:
+        """Extends ZeRO's partition of one model-parallel shard to the full tensor on all ranks."""
+        count = self.dims.size(*MODEL_PARALLEL)
+        match self.model_placement:
+            case OnRanks(indices):
+                return dataclasses.replace(zero, chunks=count, owner=indices[0])
+            case Replicate():
+                return dataclasses.replace(zero, replication=zero.replication * count)
+            case Shard(dim, sections):
+                rows = self.shape[:dim].numel() * sections
+                return dataclasses.replace(zero, numel=self.shape.numel(), chunks=count, rows=rows)
+        return zero
+
+    @functools.cached_property
+    def without_zero(self) -> FlatShardSpec:
+        """Each rank's elements while it has all of its model-parallel shard."""
+        shape = self.shape if isinstance(self.model_placement, OnRanks) else self.local_shape
+        return self.over_all_ranks(FlatShardSpec.copied(shape.numel(), self.zero_ranks, 0))
+
+    @functools.cached_property
+    def with_zero3(self) -> FlatShardSpec:
+        return self.over_all_ranks(FlatShardSpec.even(self.local_shape.numel(), self.zero_ranks))
+
+    def on_stage(self, stage: int) -> FlatShardSpec:
+        """The copies that the ranks of one pipeline stage hold."""
+        return FlatShardSpec.copied(self.shape.numel(), self.zero_ranks, stage * self.zero_ranks)
 
     @property
-    def piece_shape(self) -> torch.Size:
-        """Of this rank's piece."""
-        if self.home not in (None, self.dims.index(*MODEL_PARALLEL)):
-            return torch.Size([0])
-        return torch.Size(
-            n // self.dims.size(*MODEL_PARALLEL) if axis == self.dimension else n for axis, n in enumerate(self.shape)
-        )
-
-
-def cut_of(param: Tensor) -> Cut | None:
-    return vars(param).get("ds_cut")
-
-
-def spread(param: Tensor, split: FlatShardSpec) -> FlatShardSpec:
-    """The split over all ranks, given the engine's split of this rank's piece over those that have it."""
-    cut = cut_of(param)
-    if cut is None:
-        return split
-    if cut.home is not None:
-        return dataclasses.replace(split, chunks=cut.dims.size(*MODEL_PARALLEL), owner=cut.home)
-    if cut.dimension is None:
-        return dataclasses.replace(split, replication=split.replication * cut.dims.size(*MODEL_PARALLEL))
-    rows = cut.shape[: cut.dimension].numel() * cut.sections
-    return dataclasses.replace(split, numel=cut.shape.numel(), chunks=cut.dims.size(*MODEL_PARALLEL), rows=rows)
-
-
-def split_of_piece(param: Tensor) -> FlatShardSpec:
-    """Every rank has all of its piece."""
-    cut = vars(param)["ds_cut"]
-    shape = cut.piece_shape if cut.home is None else cut.shape
-    return spread(param, FlatShardSpec.copied(shape.numel(), cut.dims.size(*SAME_SHARD), 0))
+    def zero_ranks(self) -> int:
+        """The number of ranks among which ZeRO partitions this parameter's state."""
+        return self.dims.size(*(SAME_STAGE if self.model_placement is None else SAME_SHARD))

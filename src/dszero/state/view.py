@@ -5,26 +5,25 @@ an ordinary tensor or a `ShardedTensor`. All of them outlive the engine, so a ch
 """
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from dszero.distributed import ranks
-from dszero.errors import PipelineError, ShardError, some
+from dszero.errors import PipelineError, ShardError
 from dszero.state.elementwise import is_elementwise
 from dszero.state.flat_shard import FlatShardSpec
-from dszero.state.gradients import all_gather_gradients, parameters_of, set_gradient
-from dszero.state.params import owners, zero3
+from dszero.state.gradients import all_gather_gradients, set_gradient
+from dszero.state.masters import MasterShard, merge_edits
+from dszero.state.optimizer_state import State, place_state
+from dszero.state.params import owners
+from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor, all_gather_in_place, full_tensor, local, local_shard, resharded
-from dszero.zero.engine import Engine
-from dszero.zero.layouts import Stage3Layout
-from dszero.zero.layouts.base import merge_edits
-from dszero.zero.offload.adaptive import AdaptiveOffload
-from dszero.zero.optim.proxy import place_state
+from dszero.state.unguarded import runs_unguarded
 
 _views: "weakref.WeakKeyDictionary[ShardView, None]" = weakref.WeakKeyDictionary()
 
@@ -34,13 +33,28 @@ def view_of(param: Tensor) -> "ShardView | None":
     return next((view for view in reversed(list(_views)) if param in view.params), None)
 
 
+class RunningEngine(Protocol):
+    """What the view needs of the engine that currently trains its module."""
+
+    shards: dict[Tensor, MasterShard]
+    device: torch.device
+    state_device: torch.device
+
+    def store(self, state: State) -> None: ...
+
+    def recall_state(self) -> None: ...
+
+    def keep_for_backward(self, param: Tensor) -> None: ...
+
+    def without_gathering(self, module: nn.Module) -> AbstractContextManager[None]: ...
+
+
 class ShardView:
     def __init__(self, module: nn.Module, optimizer_sharding: str = "auto") -> None:
         self.module, self.optimizer_sharding = module, optimizer_sharding
         self.params: set[Tensor] = set()
         self.optimizers: Sequence[Optimizer] = []
-        self.engine: Engine | None = None
-        self.adaptive: AdaptiveOffload | None = None
+        self.engine: RunningEngine | None = None
         self.masters: dict[Tensor, Tensor] = {}
         """The fp32 copies of half-precision weights."""
         self.readable: set[Tensor] = set()
@@ -50,7 +64,6 @@ class ShardView:
         self.in_micro_batch = False
         self.offloaded_kinds: Collection[str] = ()
         """The kinds of state that are on the host."""
-        self._frozen: list[nn.Parameter] = []
         self._is_elementwise: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._unsent: dict[int, tuple[Tensor, FlatShardSpec]] = {}
 
@@ -64,7 +77,7 @@ class ShardView:
         """What an engine must cover. A parameter that was frozen in mid-run stays, since it may only be toggled."""
         covered = self.engine.shards if self.engine else {}
         params = self.module.parameters()
-        return [p for p in params if (p.requires_grad or p in covered) and zero3.shape_of(p).numel()]
+        return [p for p in params if (p.requires_grad or p in covered) and shape_of(p).numel()]
 
     def is_elementwise(self, optimizer: Optimizer) -> bool:
         """Whether the optimizer's state is sharded. Else every rank has all of it."""
@@ -72,23 +85,20 @@ class ShardView:
             self._is_elementwise[optimizer] = is_elementwise(optimizer, self.optimizer_sharding)
         return self._is_elementwise[optimizer]
 
-    def needs_restart(self) -> bool:
-        """Whether something trains that the running engine does not cover. Stage 3 must know frozen weights too."""
-        if any(param.requires_grad for param in self._frozen):
-            return True
-        if self.engine and isinstance(self.engine.layout, Stage3Layout):
-            return not self.params.issuperset(self.module.parameters())
-        added = {param for optimizer in self.optimizers for param in parameters_of(optimizer)} - self.params
-        return bool(added) and not added.isdisjoint(self.module.parameters())
-
-    def start(self, build: Callable[[], Engine]) -> None:
-        """Start the engine that `build` makes, in place of any that runs, and move the state to it."""
-        self._stop_engine(healthy=True)
-        self.attach()
-        self.engine = build()
-        self._frozen = [p for p in self.module.parameters() if p not in self.engine.shards and not p.requires_grad]
-        if self.engine.shards:
+    def connect(self, engine: RunningEngine) -> None:
+        """Moves the masters and the optimizer state to the layout of an engine that has just started."""
+        self.engine = engine
+        if engine.shards:
             self.place_optimizer_state(self.masters)
+
+    def disconnect(self, healthy: bool) -> None:
+        """Call before the engine stops. This communicates only if `healthy`."""
+        self.recall_state()
+        if healthy:
+            self.send_local_writes()
+        self.engine = None
+        self.readable = set()
+        self._unsent = {}
 
     def place_optimizer_state(self, masters: dict[Tensor, Tensor]) -> None:
         """Cut `masters` and the optimizers' state, one tensor at a time, to what this rank holds under the engine."""
@@ -108,7 +118,7 @@ class ShardView:
                 for param in filter(optimizer.state.__contains__, group["params"]):
                     split = shards[param].split if param in shards else self._resting_split(param)
                     split = split if self.is_elementwise(optimizer) else None
-                    place_state(optimizer.state[param], group, zero3.shape_of(param), split, device)
+                    place_state(optimizer.state[param], group, shape_of(param), split, device)
                     self.engine.store(optimizer.state[param])
 
     def _resting_split(self, param: Tensor) -> FlatShardSpec | None:
@@ -116,64 +126,10 @@ class ShardView:
         replicated = any(shard.split is None for shard in self.engine.shards.values())
         return None if replicated or param not in self.params else self.split_of(param)
 
-    def stop(self, *, healthy: bool, unshard: bool) -> None:
-        """Stop the engine. Optimizer state stays sharded, and so do partitioned weights unless `make_whole`."""
-        if self.engine is not None:
-            for param in self.engine.shards:
-                param.grad = None
-            self.engine.pending = False
-        self._stop_engine(healthy)
-        self.masters = {param: master.to("cpu") for param, master in self.masters.items()}
-        if unshard:
-            owners.unshard(self.module)
-
-    def _stop_engine(self, healthy: bool) -> None:
-        self.recall_state()
-        self.adaptive = None
-        if healthy:
-            self.send_local_writes()
-        if self.engine is not None:
-            engine, self.engine = self.engine, None
-            engine.stop(healthy)
-        self.readable, self._unsent, self._frozen = set(), {}, []
-
-    def backward(
-        self, run: Callable[[], None], loss: Tensor | None = None, *, sync: bool = True, scale: float | None = None
-    ) -> None:
-        assert self.engine is not None
-        self.require_present()
-        self.send_local_writes()
-        if self.adaptive:
-            self.adaptive.before_backward(will_step=sync)
-        self.engine.backward(run, loss, sync, scale)
-        if self.adaptive:
-            self.adaptive.after_backward()
-        self.readable = set(self.engine.shards) if sync else set()
-        if thawed := {param for param in self._frozen if param.requires_grad and param.grad is not None}:
-            raise ShardError(
-                f"{some(self.names(thawed))}: unfrozen for the first time inside a training step, which is too late "
-                "for the engine. Unfreeze before the step, for instance in on_train_batch_start."
-            )
-
-    def reduce_pending(self, scale: float | None) -> None:
-        """Finish a window whose last backward did not reduce."""
-        if self.engine is not None and self.engine.pending:
-            self.backward(lambda: None, scale=scale)
-
-    def prepare_for_step(self, are_gradients_final: bool = True) -> None:
-        """Complete the gradients and the weights that an optimizer is about to read."""
-        assert self.engine is not None
-        self.require_present()
-        self.reduce_pending(scale=None)
-        self.recall_state()
-        self.send_local_writes()
-        if are_gradients_final:
-            self.engine.require_no_stray_gradients()
-
     def recall_state(self) -> None:
         """Bring back what adaptive offload has moved out. The next forward moves it out again."""
-        if self.adaptive:
-            self.adaptive.recall()
+        if self.engine:
+            self.engine.recall_state()
 
     def require_present(self) -> None:
         if self.offloaded_kinds:
@@ -195,8 +151,9 @@ class ShardView:
         shard = self.engine.shards.get(param) if self.engine else None
         owner = owners.owner_of(param)
         split = (shard and shard.split) or (owner.slices(param).split if owner else None)
-        return split.deduplicated() if split else FlatShardSpec.even(zero3.shape_of(param).numel(), ranks.world_size())
+        return split.deduplicated() if split else FlatShardSpec.even(shape_of(param).numel(), ranks.world_size())
 
+    @runs_unguarded
     def weight(self, param: Tensor) -> Tensor:
         """The module's own weight."""
         owner = owners.owner_of(param)
@@ -258,12 +215,12 @@ class ShardView:
             all_gather_gradients(sharded)
             scope.callback(self._shard_gradients_again, sharded)
             for module in modules if self.engine else ():
-                scope.enter_context(self.engine.layout.without_gathering(module))  # type: ignore[union-attr]
+                scope.enter_context(self.engine.without_gathering(module))  # type: ignore[union-attr]
             yield
 
     def _release(self, owner: owners.Owner, param: Any, holder: object) -> None:
         if self.engine and self.in_step and torch.is_grad_enabled():  # The loss may depend on the whole weight.
-            self.engine.layout.keep_for_backward(param)
+            self.engine.keep_for_backward(param)
         owner.release(param, holder)
 
     def _shard_gradients_again(self, sharded: dict[Tensor, ShardedTensor]) -> None:

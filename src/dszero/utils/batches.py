@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from lightning_utilities.core.apply_func import is_dataclass_instance, is_namedtuple
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from dszero.errors import PipelineError, some
 
@@ -95,3 +96,8 @@ def _rebuilt(node: Any, children: list[Any]) -> Any:
 def leaves_of(node: Any) -> list[Any]:
     children = _children(node)
     return [node] if children is None else [leaf for child in children for leaf in leaves_of(child)]
+
+
+def tensors_in(batch: Any) -> list[Tensor]:
+    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -1,8 +1,10 @@
 """Environment variables that are set for a while. All others stay as the user's code leaves them."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+
+from dszero.utils.patching import replaced_item
 
 
 def read_variables(*names: str) -> dict[str, str | None]:
@@ -17,10 +19,5 @@ def restore_variables(values: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
-@contextmanager
-def environment(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = read_variables(name), value
-    try:
-        yield
-    finally:
-        restore_variables(before)
+def environment(name: str, value: str) -> AbstractContextManager[None]:
+    return replaced_item(os.environ, name, value)

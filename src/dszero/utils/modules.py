@@ -46,3 +46,8 @@ def decoder_blocks(model: nn.Module) -> nn.ModuleList | None:
     lists = [each for each in model.modules() if isinstance(each, nn.ModuleList)]
     stacks = [each for each in lists if len(each) and type(each[0]).__name__ in kinds]
     return stacks[0] if len(stacks) == 1 and model.main_input_name == "input_ids" else None
+
+
+def is_deepspeed_experts(module: nn.Module) -> bool:
+    """Whether it holds the experts of DeepSpeed's `MoE` layer, each as a module."""
+    return derives_from(module, "deepspeed.moe.experts.Experts")

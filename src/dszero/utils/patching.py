@@ -1,26 +1,75 @@
-"""Changes how a module runs, and leaves its class, its hooks and the names of its parameters as they are."""
+"""Changes to objects, classes and modules that are undone when their scope ends."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, ParamSpec
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+P = ParamSpec("P")
+Changes = Iterator[AbstractContextManager[Any]]
+_MISSING: Any = object()
+
+
+def reversible(changes: Callable[P, Changes]) -> Callable[P, AbstractContextManager[None]]:
+    """Makes one context manager from a generator of several, which it enters in order."""
+
+    @contextmanager
+    @functools.wraps(changes)
+    def applied(*args: P.args, **kwargs: P.kwargs) -> Iterator[None]:
+        with ExitStack() as scope:
+            for change in changes(*args, **kwargs):
+                scope.enter_context(change)
+            yield
+
+    return applied
+
 
 @contextmanager
-def replaced(module: object, name: str, method: Any) -> Iterator[None]:
-    own = vars(module).get(name)
-    vars(module)[name] = method
+def replaced(target: object, name: str, value: Any) -> Iterator[None]:
+    """Replaces an attribute of `target` itself. An inherited one is only shadowed."""
+    if not isinstance(target, type):
+        with replaced_item(vars(target), name, value):  # Bypasses `nn.Module.__setattr__`.
+            yield
+        return
+    original = vars(target).get(name, _MISSING)
+    setattr(target, name, value)
     try:
         yield
     finally:
-        if own is None:
-            del vars(module)[name]
+        if original is _MISSING:
+            delattr(target, name)
         else:
-            vars(module)[name] = own
+            setattr(target, name, original)
+
+
+@reversible
+def all_replaced(target: object, **values: Any) -> Changes:
+    return (replaced(target, name, value) for name, value in values.items())
+
+
+@contextmanager
+def replaced_item(mapping: MutableMapping[Any, Any], key: Any, value: Any) -> Iterator[None]:
+    original = mapping.get(key, _MISSING)
+    mapping[key] = value
+    try:
+        yield
+    finally:
+        if original is _MISSING:
+            mapping.pop(key, None)
+        else:
+            mapping[key] = original
+
+
+@contextmanager
+def on_exit(callback: Callable[..., Any], *args: Any) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        callback(*args)
 
 
 def method_wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -55,15 +104,20 @@ class OwnHook(functools.partial[Any]):
     """A copy of a module takes its hooks along. There, this one does nothing, and keeps nothing alive."""
 
     def __reduce__(self) -> Any:
-        return functools.partial, (_do_nothing,)
+        return functools.partial, (do_nothing,)
 
 
-def keep_from_copies(handles: Iterable[RemovableHandle]) -> None:
-    """For hooks that are registered already."""
+def wrap_hooks(handles: Iterable[RemovableHandle], wrapper: Callable[[Any], Any]) -> None:
+    """Wraps hooks that are already registered. They keep their order, and their handles still remove them."""
     for handle in handles:
         if (hooks := handle.hooks_dict_ref()) is not None and handle.id in hooks:
-            hooks[handle.id] = OwnHook(hooks[handle.id])
+            hooks[handle.id] = wrapper(hooks[handle.id])
 
 
-def _do_nothing(*_: Any) -> None:
+def drop_attributes(target: Any, names: Collection[str]) -> None:
+    for name in vars(target).keys() & names:
+        delattr(target, name)
+
+
+def do_nothing(*_: Any, **__: Any) -> None:
     pass

@@ -1,36 +1,34 @@
-"""Tells DeepSpeed that ZeRO shards among the replicas only."""
+"""Tells DeepSpeed that ZeRO partitions along the data-parallel axes only, and not along the tensor-parallel one."""
 
-from torch import nn
 from torch.distributed import ProcessGroup
 
 from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
-from dszero.state.spec import cut_of
 
 
 class ModelParallelUnit:
     """What `deepspeed.initialize` takes as `mpu`."""
 
     def __init__(self, dims: ParallelDims) -> None:
-        self._replicas, self._pieces = dims.group(*DATA_PARALLEL), dims.group("tp")
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "ModelParallelUnit | None":
-        return next((cls(cut.dims) for cut in map(cut_of, module.parameters()) if cut and cut.dims.tp > 1), None)
+        self._data_parallel, self._tensor_parallel = dims.group(*DATA_PARALLEL), dims.group("tp")
 
     def get_data_parallel_group(self) -> ProcessGroup:
-        return self._replicas
+        return self._data_parallel
 
     def get_data_parallel_world_size(self) -> int:
-        return self._replicas.size()
+        return self._data_parallel.size()
 
     def get_data_parallel_rank(self) -> int:
-        return self._replicas.rank()
+        return self._data_parallel.rank()
 
     def get_model_parallel_group(self) -> ProcessGroup:
-        return self._pieces
+        return self._tensor_parallel
 
     def get_model_parallel_world_size(self) -> int:
-        return self._pieces.size()
+        return self._tensor_parallel.size()
 
     def get_model_parallel_rank(self) -> int:
-        return self._pieces.rank()
+        return self._tensor_parallel.rank()
+
+
+def mpu_for(dims: ParallelDims) -> ModelParallelUnit | None:
+    return ModelParallelUnit(dims) if dims.tp > 1 else None

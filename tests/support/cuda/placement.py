@@ -11,7 +11,6 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.utils import _device
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dszero.state.params import guard
 from tests.support.cuda.api import drawing_on_the_gpu
 from tests.support.cuda.streams import fault, gpu, require_order
 
@@ -366,5 +365,4 @@ def install():
     Tensor.record_stream = lambda tensor, stream: None
     Tensor._make_wrapper_subclass = staticmethod(_wrapper)
     _install_for_storages()
-    guard._DISPATCH.add(__name__)  # These frames stand for torch's own.
     _Rules().__enter__()

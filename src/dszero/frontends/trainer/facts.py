@@ -1,45 +1,35 @@
-"""Reads the facts of a run off the Trainer, its loader and its model."""
+"""Reads the training loop's settings off the Trainer and its loader."""
 
-from collections.abc import Collection
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import CombinedLoader
-from torch import nn
 
-from dszero.config.resolve import Facts
-from dszero.distributed.dims import ParallelDims
-from dszero.state.params.zero3 import shape_of
-
-DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
-HALF_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
+from dszero.config.document import Document
+from dszero.config.resolve import BATCH_KEYS, Facts
+from dszero.config.validate import AUTO
 
 
-def read_facts(
-    trainer: Trainer, batch_size: int | None, dims: ParallelDims, leaves: Collection[nn.Module] = ()
-) -> Facts:
-    """`leaves` are the modules that stage 3 gathers as one."""
-    params = list(trainer.lightning_module.parameters())
-    leading = next((param for param in params if param.requires_grad), params[0] if params else None)
-    return Facts(
-        ranks=dims.dp,
-        sequence=dims.sp,
-        device=trainer.strategy.root_device.type,
-        precision=trainer.precision,
-        dtype="fp32" if leading is None else DTYPE_NAMES.get(leading.dtype, "fp32"),
-        parameters=sum(shape_of(param).numel() for param in params),
-        largest=max(
-            sum(shape_of(param).numel() for param in each.parameters(recurse=each in leaves))
-            for each in trainer.lightning_module.modules()
-        ),
-        training=trainer.state.fn == TrainerFn.FITTING,
-        accumulation=trainer.accumulate_grad_batches,
-        clip_value=trainer.gradient_clip_val or 0.0,
-        clip_algorithm=getattr(trainer.gradient_clip_algorithm, "value", "norm"),
-        batch_size=batch_size,
-    )
+class LoopFacts:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.batch_size: int | None = None
+
+    def __call__(self) -> Facts:
+        trainer = self._trainer
+        return Facts(
+            precision=trainer.precision,
+            accumulation=trainer.accumulate_grad_batches,
+            clip_value=trainer.gradient_clip_val or 0.0,
+            clip_algorithm=getattr(trainer.gradient_clip_algorithm, "value", "norm"),
+            batch_size=self.batch_size,
+        )
+
+    def guess_batch_size(self, document: Document) -> None:
+        """Call before the loop has its loader. Only a size in `document` is worth an extra call of the user's hook."""
+        source = self._trainer.fit_loop._data_source
+        is_stated = any(document.get(key, AUTO) != AUTO for key in BATCH_KEYS)
+        self.batch_size = batch_size_of(source.dataloader()) if is_stated or not source.is_module() else 1
 
 
 def batch_size_of(loaders: Any) -> int | None:

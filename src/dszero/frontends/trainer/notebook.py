@@ -11,7 +11,7 @@ from typing_extensions import override
 from dszero.distributed import ranks
 from dszero.errors import DSZeroError, RankError
 from dszero.frontends.trainer.launcher import supervised
-from dszero.state.params import owners
+from dszero.state.params import resharding
 
 
 class ForkLauncher(_MultiProcessingLauncher):
@@ -29,7 +29,7 @@ class ForkLauncher(_MultiProcessingLauncher):
                 trainer.strategy.on_exception(error)
                 trainer.strategy.teardown()
                 raise
-            owners.unshard(module)  # It fits, since the calling process has it whole.
+            resharding.unshard(module)  # It fits, since the calling process has it whole.
             return result
 
         try:

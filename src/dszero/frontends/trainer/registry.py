@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from lightning.pytorch.strategies import StrategyRegistry
 
 from dszero.errors import ConfigError
-from dszero.frontends.trainer.launched_strategy import OTHER_PACKAGE
+from dszero.frontends.trainer.joining import OTHER_PACKAGE
 from dszero.frontends.trainer.strategy import DSZeroStrategy
 
 _SETTINGS_OF_NAME: dict[str, dict[str, Any]] = {

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torchmetrics.metric
 from lightning.pytorch import LightningModule
@@ -11,6 +10,7 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor
 
 from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
+from dszero.utils.patching import replaced
 
 
 def step_problems(module: LightningModule) -> Iterator[str]:
@@ -23,8 +23,8 @@ def sampler_problems(loaders: list[Any], dims: ParallelDims) -> Iterator[str]:
     for loader in loaders:
         batch_sampler = getattr(loader, "batch_sampler", None)
         for sampler in (getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)):
-            dealt = getattr(sampler, "num_replicas", None), getattr(sampler, "rank", None)
-            if None not in dealt and dealt != (dims.dp, dims.dp_rank):
+            position = getattr(sampler, "num_replicas", None), getattr(sampler, "rank", None)
+            if None not in position and position != (dims.dp, dims.dp_rank):
                 yield (
                     f"The loader's {type(sampler).__name__} must deal the data to the {dims.dp} "
                     f"replica{'s' * (dims.dp > 1)}, whose ranks share each batch. Leave the sampler to "
@@ -33,12 +33,12 @@ def sampler_problems(loaders: list[Any], dims: ParallelDims) -> Iterator[str]:
 
 
 @contextmanager
-def syncing_across_replicas(dims: ParallelDims) -> Iterator[None]:
+def syncing_metrics(dims: ParallelDims) -> Iterator[None]:
     """Each rank of a replica has a copy of its metrics, which a sum over all ranks would count again."""
     gather = torchmetrics.metric.gather_all_tensors
 
-    def across_replicas(tensor: Tensor, group: Any = None) -> list[Tensor]:
+    def over_data_parallel_ranks(tensor: Tensor, group: Any = None) -> list[Tensor]:
         return gather(tensor, group or dims.group(*DATA_PARALLEL))
 
-    with mock.patch.object(torchmetrics.metric, "gather_all_tensors", across_replicas):
+    with replaced(torchmetrics.metric, "gather_all_tensors", over_data_parallel_ranks):
         yield

@@ -5,28 +5,20 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
-from unittest import mock
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from dszero.distributed import ranks
 from dszero.distributed.heartbeat import Heartbeat
+from dszero.launch.failures import Terminated
+from dszero.utils.patching import all_replaced
 
-STATUS = 143
 _TERMINATE, _REQUEUE = 1, 2
-
-
-class Terminated(SIGTERMException):
-    """Lightning's own has no status, so the job would seem to have succeeded."""
-
-    def __init__(self) -> None:
-        super().__init__(STATUS)
 
 
 @contextmanager
@@ -37,7 +29,7 @@ def flagging_signals(trainer: Trainer, heartbeat: Heartbeat) -> Iterator[None]:
         heartbeat.signal = max(heartbeat.signal, request)
 
     try:
-        with mock.patch.multiple(
+        with all_replaced(
             trainer._signal_connector,
             _sigterm_notifier_fn=lambda *_: flag(_TERMINATE),
             _sigterm_handler_fn=lambda *_: None,
@@ -100,7 +92,7 @@ class StopOnSignal(Callback):
         callbacks = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
         if callbacks and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             callback = max(callbacks, key=lambda each: bool(each.save_last))
-            with mock.patch.multiple(callback, save_last=True, save_weights_only=False):
+            with all_replaced(callback, save_last=True, save_weights_only=False):
                 callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
             paths.append(callback.last_model_path)
         if self._request == _REQUEUE:  # A requeued job resumes from here, unless it names a checkpoint.

@@ -1,5 +1,6 @@
-"""Lightning's backward and optimizer step, on the shard view: loss scale, hooks that want whole gradients, clipping."""
+"""Calls Lightning's hooks around the `Runner`'s backward and optimizer step."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,9 +15,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from dszero.config.settings import Settings
-from dszero.distributed import ranks
-from dszero.state.gradients import all_gather_gradients, are_finite, clip, gradients_of, parameters_of
-from dszero.state.view import ShardView
+from dszero.runner.runner import Runner
 from dszero.zero.loss_scale import DeepSpeedLossScale, LossScale, TorchLossScale
 
 _BEFORE_STEP = ("on_before_optimizer_step", "configure_gradient_clipping")
@@ -24,70 +23,41 @@ _AFTER_BACKWARD = ("on_after_backward",)
 
 
 class Stepper:
-    def __init__(self, trainer: Trainer, settings: Settings, view: ShardView) -> None:
-        self.view, self.plugin = view, trainer.precision_plugin
+    def __init__(self, trainer: Trainer, runner: Runner) -> None:
+        self.runner = runner
+        self.view = view = runner.view
+        self.plugin = trainer.precision_plugin
         self.module = trainer.lightning_module
-        self.sync = True
-        """False inside an accumulation window."""
         self.clipped: Tensor | None = None
-        self.finished_backward: Callable[[], None] | None = None
-        """Delivers the gradients of a backward that has run inside the step, as a pipeline's does."""
         self._clipping: Tensor | None = None
-        self.loss_scale = _loss_scale(self.plugin, settings, trainer)
-
+        settings = runner.settings
+        runner.loss_scale = _loss_scale(self.plugin, settings, trainer)
         gathers = settings.gather_gradients if settings.shards_state else False
         view.keeps_gradients_whole = gathers is True
         self._before_step = _overriders(trainer, _BEFORE_STEP) if gathers else []
         self._after_backward = _overriders(trainer, _AFTER_BACKWARD) if gathers else []
         self.gatherers = ["gather_gradients=True"] if gathers is True else self._before_step + self._after_backward
 
-    @property
-    def scale(self) -> float | None:
-        return self.loss_scale.value if self.loss_scale else None
-
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        loss, scale = self.plugin.pre_backward(loss, self.module), self.scale
-        scaled = loss.float() * self.loss_scale.value if isinstance(self.loss_scale, DeepSpeedLossScale) else loss
-
-        def reduced(run: Callable[[], None]) -> None:
-            self.view.backward(run, scaled, sync=self.sync, scale=scale)
-            self._keep_gradients_whole()
-
-        if self.finished_backward is not None:
-            reduced(self.finished_backward)
-        elif is_overridden("backward", self.module):
+        loss = self.plugin.pre_backward(loss, self.module)
+        loss_scale = self.runner.loss_scale
+        scaled = loss.float() * loss_scale.value if isinstance(loss_scale, DeepSpeedLossScale) else loss
+        reduced = functools.partial(self.runner.backward, loss=scaled)
+        if is_overridden("backward", self.module):
             self.plugin.backward(_calling(reduced, scaled), self.module, optimizer, *args, **kwargs)
         else:
             reduced(lambda: self.plugin.backward(scaled, self.module, optimizer, *args, **kwargs))
-        with self._whole_for(self._after_backward):
+        with self._gathered_for(self._after_backward):
             return self.plugin.post_backward(loss, self.module)
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any], **kwargs: Any) -> Any:
-        def finish_gradients() -> Any:
-            result = closure()
-            self.view.reduce_pending(self.scale)
-            self._keep_gradients_whole()
-            return result
-
-        def run_hooks(result: Any) -> Any:
-            with self._whole_for(self._before_step):
+        def call_hooks() -> None:
+            with self._gathered_for(self._before_step):
                 self.plugin._after_closure(self.module, optimizer)
-            self.clipped, self._clipping = self._clipping, None
-            return result
+            self.clipped = self._clipping
+            self._clipping = None
 
-        if self.loss_scale is None:
-            return optimizer.step(closure=lambda: run_hooks(finish_gradients()), **kwargs)
-        # In the order of Lightning's own mixed precision, where an overflow keeps the optimizer from being called.
-        finish_gradients()
-        for param in parameters_of(optimizer):
-            if param.grad is not None and param not in self.view.params:
-                param.grad /= self.loss_scale.value
-        overflow = ranks.any_rank(not are_finite(gradients_of(optimizer)))
-        run_hooks(None)
-        result = None if overflow else optimizer.step(**kwargs)
-        self.view.readable.difference_update(parameters_of(optimizer))
-        self.loss_scale.update(overflow)
-        return result
+        return self.runner.step(optimizer, closure, call_hooks, **kwargs)
 
     def clip_gradients(
         self,
@@ -97,15 +67,11 @@ class Stepper:
     ) -> None:
         """Stands in for the precision plugin's method of this name."""
         if clip_val > 0:
-            self.view.reduce_pending(self.scale)
-            by_value = gradient_clip_algorithm == GradClipAlgorithmType.VALUE
-            self._clipping = clip(gradients_of(optimizer), clip_val, by_value)
+            self._clipping = self.runner.clip(
+                optimizer, clip_val, gradient_clip_algorithm == GradClipAlgorithmType.VALUE
+            )
 
-    def _keep_gradients_whole(self) -> None:
-        if self.view.keeps_gradients_whole:
-            all_gather_gradients(self.module.parameters())
-
-    def _whole_for(self, hooks: list[str]) -> AbstractContextManager[None]:
+    def _gathered_for(self, hooks: list[str]) -> AbstractContextManager[None]:
         # The weights too: torch refuses `p.grad = ...` on a partitioned parameter, and `p.norm()` would be 0.
         return self.view.gathered([], list(self.module.parameters()), grads=True) if hooks else nullcontext()
 

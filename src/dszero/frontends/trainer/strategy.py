@@ -11,12 +11,13 @@ import torch.distributed as dist
 from lightning.fabric.plugins import ClusterEnvironment
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.core.optimizer import LightningOptimizer
 from lightning.pytorch.plugins import CheckpointIO, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import STEP_OUTPUT
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -25,39 +26,26 @@ from dszero.checkpoint.manager import Checkpoints
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS
 from dszero.config.settings import Settings, parse_settings
+from dszero.distributed import ranks
+from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
 from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, StepError, raise_problems
-from dszero.frontends.trainer import auto, checks, file_sections
-from dszero.frontends.trainer.compiled_run import CompiledRun
-from dszero.frontends.trainer.expert_run import ExpertRun
-from dszero.frontends.trainer.facts import HALF_DTYPES
-from dszero.frontends.trainer.launched_strategy import LaunchedStrategy
-from dszero.frontends.trainer.micro_batches.splitter import PipelineRun
-from dszero.frontends.trainer.sequence_run import SequenceRun
-from dszero.frontends.trainer.stepper import Stepper
-from dszero.frontends.trainer.tensor_run import TensorRun
+from dszero.frontends.trainer import auto, file_sections, joining
+from dszero.frontends.trainer.micro_batches.splitter import hooks_may_edit_batch
+from dszero.frontends.trainer.session import Session
+from dszero.frontends.trainer.supervision import TrainerSupervision
 from dszero.runner.building import building_sharded
-from dszero.runner.runner import Run
 from dszero.state.view import ShardView
-from dszero.zero.loss_scale import DeepSpeedLossScale
+from dszero.utils.dtypes import HALF_DTYPES
+from dszero.utils.patching import replaced
+from dszero.zero.engine import engine_of
+from dszero.zero.loss_scale import DeepSpeedLossScale, LossScale
 from dszero.zero.optim.routing import route_step
 from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
 _RAISED_ON_EVERY_RANK = (ConfigError, CheckpointError, NonFiniteError)
 
 
-def _kind_of_run(settings: Settings) -> type[Run]:
-    if settings.is_pipelined:
-        return PipelineRun
-    if settings.parallel.tensor > 1:
-        return TensorRun
-    if settings.parallel.expert > 1:
-        return ExpertRun
-    if settings.parallel.sequence > 1:
-        return SequenceRun
-    return Run if settings.compile.method == "none" else CompiledRun
-
-
-class DSZeroStrategy(LaunchedStrategy):
+class DSZeroStrategy(DDPStrategy):
     """Trains as DDP does, with the model's state sharded by DeepSpeed. `docs/settings.md` describes the arguments."""
 
     strategy_name = "dszero"
@@ -108,8 +96,11 @@ class DSZeroStrategy(LaunchedStrategy):
         }
         self.settings = self._given = parse_settings({**ours, "timeout": timeout, **unknown}, lightnings)
         self.shard_view: ShardView | None = None
-        self._run: Run | None = None
-        self._stepper: Stepper | None = None
+        self._session: Session | None = None
+        self._supervision: TrainerSupervision | None = None
+        # These outlast the session that set them.
+        self._loss_scale: LossScale | None = None
+        self._clipped: Tensor | None = None
         self._config: dict[str, Any] | None = None
         self._compile_report: dict[str, Any] = {}
         self._healthy = True
@@ -118,38 +109,95 @@ class DSZeroStrategy(LaunchedStrategy):
     @property
     def engine(self) -> Any:
         """The live `DeepSpeedEngine`, or None while there is none."""
-        engine = self.shard_view.engine if self.shard_view else None
+        engine = engine_of(self.shard_view)
         return engine.deepspeed if engine else None
 
     @property
     def deepspeed_config(self) -> dict[str, Any] | None:
         """The dict that the latest engine was given."""
-        return (self._run and self._run.config) or self._config
+        return (self._session and self._session.runner.config) or self._config
 
     @property
     def loss_scale(self) -> float | None:
         """What the loss is multiplied by in fp16. None in any other precision."""
-        return self._stepper.scale if self._stepper else None
+        return self._loss_scale.value if self._loss_scale else None
 
     @property
     def clipped(self) -> Tensor | None:
         """Whether clipping cut the gradients of the latest step. None if none was asked for."""
-        return self._stepper.clipped if self._stepper else None
+        return self._clipped
 
     @property
     def stage_times(self) -> list[dict[str, float]]:
         """For each stage of this rank's pipeline, the seconds of "compute" and of "wait" in the last training batch."""
-        return self._run.stage_times if self._run else []
+        return self._session.runner.schedule.stage_times if self._session else []
 
     @property
     def compile_report(self) -> dict[str, Any]:
         """What the compiler has done on this rank, in the present or the latest run. See `docs/compiling.md`."""
-        return self._run.compile_report() if self._run else self._compile_report
+        return self._session.runner.context.compile_report() if self._session else self._compile_report
 
     def wait_for_checkpoint(self) -> None:
         """Return when a background save is whole, or raise its failure. Every rank must call this."""
         if self.shard_view is not None:
             self._checkpoints.background.finish()
+
+    @property
+    def _dims(self) -> ParallelDims:
+        return ParallelDims.of(self.settings.parallel, self.world_size, self.global_rank, self.settings.pipeline.stages)
+
+    @property
+    def _running(self) -> Session:
+        assert self._session is not None
+        return self._session
+
+    # Launch
+
+    @override
+    def _configure_launcher(self) -> None:
+        self._launcher = joining.create_launcher(self, self.settings.start_method)
+
+    def supervise(self, trainer: Trainer, call: Callable[[], Any]) -> Any:
+        """The launcher runs each call of the Trainer through this, on each rank."""
+        self._supervision = TrainerSupervision(trainer)
+        return self._supervision.run(call)
+
+    @override
+    def setup_distributed(self) -> None:
+        with joining.joining(self, self._timeout or dist.constants.default_pg_timeout):
+            super().setup_distributed()
+        if self._supervision:
+            self._supervision.heartbeat.start()
+        joining.require_same_sweep_job()
+        raise_problems(self._dims.problems())
+        self._data_parallel_group()
+
+    # Data parallelism: ranks that share a batch count once
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        if not self._dims.shares_batches:
+            return super().distributed_sampler_kwargs
+        return {"num_replicas": self._dims.dp, "rank": self._dims.dp_rank}
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        return super().reduce(tensor, group or self._data_parallel_group(), reduce_op)
+
+    @override
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        # `LightningModule.all_gather` names the world where the user has named no group.
+        return super().all_gather(
+            tensor, self._data_parallel_group() if group in (None, dist.group.WORLD) else group, sync_grads
+        )
+
+    @override
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return not ranks.any_rank(not decision) if all else ranks.any_rank(bool(decision))
+
+    def _data_parallel_group(self) -> dist.ProcessGroup | None:
+        return self._dims.group(*DATA_PARALLEL) if dist.is_initialized() else None
 
     # Set-up and teardown
 
@@ -161,12 +209,6 @@ class DSZeroStrategy(LaunchedStrategy):
             self.shard_view = ShardView(model, self.settings.optimizer_sharding)
             self._checkpoints = Checkpoints(self.settings.checkpoint, self.shard_view)
         file_sections.lend_optimizer(model, self.settings.deepspeed)
-
-    @override
-    def setup_distributed(self) -> None:
-        super().setup_distributed()
-        raise_problems(self._dims.problems())
-        self._replicas()
 
     @contextmanager
     @override
@@ -198,33 +240,31 @@ class DSZeroStrategy(LaunchedStrategy):
         self._settle()
         if trainer.state.fn == TrainerFn.FITTING and self._layer_sync:
             self._layer_sync.apply(self.model)
-        self._run = _kind_of_run(self.settings)(trainer, self.settings, self.shard_view, self._dims)
-        self._run.set_up()
+        self._session = session = Session(trainer, self.settings, self.shard_view, self._dims)
+        session.set_up()
         self.setup_precision_plugin()
-        if self._run.stepper:
-            self._stepper = self._run.stepper
+        if session.stepper:
+            self._loss_scale = session.runner.loss_scale
+            self._clipped = None
             self._checkpoints.note_what_trains()
-        self._guard(trainer)
+        if self._supervision:
+            if self.settings.start_method == "fork":
+                self._supervision.require_no_new_weights()
+            self._supervision.add_callbacks()
 
     @DDPStrategy.optimizers.setter  # type: ignore[attr-defined]
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         DDPStrategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
         if self.shard_view is not None:
-            self.shard_view.optimizers = list(map(checks.unwrapped, optimizers))
+            self.shard_view.optimizers = [
+                each.optimizer if isinstance(each, LightningOptimizer) else each for each in optimizers
+            ]
             for optimizer in self.shard_view.optimizers:
                 route_step(optimizer)
 
     @override
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        # Lightning's only call to the strategy between restoring a checkpoint and running the loop.
-        if args == ("run-stage",) and self._run:
-            self._run.ensure_engine()
-        super().barrier(*args, **kwargs)
-
-    @override
     def on_train_start(self) -> None:
-        self._running.ensure_engine()
-        self._running.announce()
+        self._running.begin_training()
 
     @override
     def on_exception(self, exception: BaseException) -> None:
@@ -236,7 +276,8 @@ class DSZeroStrategy(LaunchedStrategy):
 
     @override
     def teardown(self) -> None:
-        run, self._run = self._run, None
+        session = self._session
+        self._session = None
         try:
             self.wait_for_checkpoint()
         except Exception as error:
@@ -244,27 +285,27 @@ class DSZeroStrategy(LaunchedStrategy):
                 raise
             rank_zero_warn(str(error))  # The exception that ends the run matters more.
         finally:
-            if run is not None:
-                self._config, self._compile_report = run.config or self._config, run.compile_report()
-                run.stop(self._healthy)
+            if session is not None:
+                self._config = session.runner.config or self._config
+                self._compile_report = session.runner.context.compile_report()
+                session.runner.stop(self._healthy)
             if self.lightning_module is not None:
                 file_sections.take_back_optimizer(self.lightning_module)
-            self._unguard()
+            if self._supervision:
+                self._supervision.remove_callbacks()
+            self._supervision = None
             super().teardown()
-
-    @property
-    def _running(self) -> Run:
-        assert self._run is not None
-        return self._run
 
     # Steps
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         # A callback may call this too, and on one rank alone.
-        in_loop = self._run is not None and self._run.module._current_fx_name == "batch_to_device"
+        in_loop = (
+            self._session is not None and self._session.trainer.lightning_module._current_fx_name == "batch_to_device"
+        )
         batch = super().batch_to_device(batch, device, dataloader_idx)
-        return self._running.share_batch(batch) if in_loop else batch
+        return self._running.runner.schedule.share_batch(batch) if in_loop else batch
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -272,40 +313,51 @@ class DSZeroStrategy(LaunchedStrategy):
 
     @override
     def training_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        self._running.ensure_engine()
-        return self._running.step(super().training_step, *args, **kwargs)
+        self._running.runner.start()
+        return self._forward(super().training_step, *args, **kwargs)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        return self._running.step(super().validation_step, *args, **kwargs)
+        return self._forward(super().validation_step, *args, **kwargs)
 
     @override
     def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
-        return self._running.step(super().test_step, *args, **kwargs)
+        return self._forward(super().test_step, *args, **kwargs)
 
     @override
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._running.step(super().predict_step, *args, **kwargs)
+        return self._forward(super().predict_step, *args, **kwargs)
 
-    @contextmanager
+    def _forward(self, step: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        trainer = self._running.trainer
+        runner = self._running.runner
+
+        def call(root: nn.Module, part: Any) -> Any:
+            with replaced(self, "_model", root):  # Lightning sends a step through `strategy.model`.
+                return step(part, *args, **kwargs)
+
+        if self.settings.is_pipelined and hooks_may_edit_batch(trainer):
+            batch = runner.schedule.share_batch(batch)
+        is_automatic = trainer.lightning_module.automatic_optimization
+        return runner.forward(call, batch, training=trainer.training, loop_syncs=is_automatic)
+
     @override
-    def block_backward_sync(self) -> Iterator[None]:
-        assert self._stepper is not None
-        before, self._stepper.sync = self._stepper.sync, False
-        try:
-            yield
-        finally:
-            self._stepper.sync = before
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return replaced(self._running.runner, "sync", False)
 
     @override
     def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        return self._running.backward(closure_loss, optimizer, *args, **kwargs)
+        assert self._running.stepper is not None
+        return self._running.stepper.backward(closure_loss, optimizer, *args, **kwargs)
 
     @override
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        assert self._stepper is not None
-        self._running.ensure_engine()
-        return self._stepper.step(optimizer, closure, **kwargs)
+        stepper = self._running.stepper
+        assert stepper is not None
+        self._running.runner.start()
+        result = stepper.step(optimizer, closure, **kwargs)
+        self._clipped = stepper.clipped
+        return result
 
     @override
     def on_validation_start(self) -> None:
@@ -324,7 +376,7 @@ class DSZeroStrategy(LaunchedStrategy):
 
     @override
     def on_validation_end(self) -> None:
-        self._running.end_evaluation()
+        self._running.runner.end_evaluation()
 
     on_test_end = on_predict_end = on_validation_end
 
@@ -341,9 +393,10 @@ class DSZeroStrategy(LaunchedStrategy):
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        self._require_all_ranks()
-        if self._run:
-            self._run.share_buffers()
+        if self._supervision:
+            self._supervision.require_all_ranks()
+        if self._session:
+            self._session.runner.schedule.share_buffers()
         return self._checkpoints.module_state()
 
     @override
@@ -355,7 +408,7 @@ class DSZeroStrategy(LaunchedStrategy):
         if self._own_loss_scale and "optimizer_states" in checkpoint:
             checkpoint = {**checkpoint, OURS: {"loss_scale": self._own_loss_scale.state_dict()}}
         # Outside a run there is no training to overlap with, and nothing that would wait for the save.
-        in_background = self.settings.checkpoint.async_save and self._run is not None
+        in_background = self.settings.checkpoint.async_save and self._session is not None
         self._checkpoints.save(checkpoint, filepath, self.checkpoint_io, storage_options, in_background)
 
     @override
@@ -376,7 +429,7 @@ class DSZeroStrategy(LaunchedStrategy):
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._checkpoints.restore_what_trains(checkpoint)
-        self._running.ensure_engine()
+        self._running.runner.start()
         self._checkpoints.load_optimizers(checkpoint)
         if self._own_loss_scale:
             self._own_loss_scale.load_state_dict(checkpoint.get(OURS, {}).get("loss_scale", {}))
@@ -387,5 +440,4 @@ class DSZeroStrategy(LaunchedStrategy):
     @property
     def _own_loss_scale(self) -> DeepSpeedLossScale | None:
         """Lightning saves the scale of 16-mixed itself."""
-        scale = self._stepper.loss_scale if self._stepper else None
-        return scale if isinstance(scale, DeepSpeedLossScale) else None
+        return self._loss_scale if isinstance(self._loss_scale, DeepSpeedLossScale) else None

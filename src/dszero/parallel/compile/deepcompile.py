@@ -1,12 +1,11 @@
-"""A running engine whose graphs DeepCompile rewrites."""
+"""DeepCompile as an engine's `Reduction`: nodes in the compiled graphs hand over the gradients."""
 
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from typing_extensions import override
+from torch import Tensor
 
 from dszero.distributed import ranks
 from dszero.parallel.compile import passes, portable
@@ -15,38 +14,37 @@ from dszero.parallel.compile.passes import Pass
 from dszero.parallel.compile.reducer import EXECUTOR, Reducer
 from dszero.parallel.compile.units import Unit
 from dszero.state.gradients import gradients_aside, unfrozen
+from dszero.state.unguarded import runs_unguarded
+from dszero.utils.patching import do_nothing, drop_attributes
 from dszero.utils.recycling import Recycler
 from dszero.zero.engine import Engine
-from dszero.zero.layouts.base import drop_attributes
+from dszero.zero.reduction import Gradients
 
 
-class CompiledEngine(Engine):
+class DeepCompile:
     """Stages 1 and 2. Both use the runtime's stage-2 executor: inside a window, stage 1 just keeps `p.grad`."""
 
-    may_tune = True
-    """Whether passes may spend free memory on speed."""
+    overwrites_gradients = False
 
-    def __init__(
-        self,
-        module: nn.Module,
-        params: Sequence[nn.Parameter],
-        config: dict[str, Any],
-        device: torch.device,
-        fp32_gradients: bool,
-    ) -> None:
-        super().__init__(module, params, config, device, fp32_gradients)
-        self._while_compiled = ExitStack()
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.shards = engine.shards
+        self.device = engine.device
         self._is_profiled = False
         self._sizes = [shard.master.numel() for shard in self.shards.values()]
-        self._recycler = Recycler(sum(self._sizes), params[0].dtype, device)
+        self._recycler = Recycler(sum(self._sizes), next(iter(self.shards)).dtype, self.device)
+        engine.scope.callback(vars(self).clear)
+        for param in self.shards:
+            engine.scope.callback(drop_attributes, param, {"param_id"})
 
+    @runs_unguarded
     def compile(self, units: Sequence[Unit], backend: str, own_passes: Sequence[Pass]) -> None:
         from deepspeed.compile.util import get_deepcompile_handle
 
         phases = [[*phase, *map(passes.users_pass, own_passes)] for phase in self._phases()]
         with torch.inference_mode(False), gradients_aside(self.shards), unfrozen(self.shards):
-            compiler = deepcompile(self.deepspeed, self.device, backend, phases, lambda: self._is_profiled)
-            resolved = self._while_compiled.enter_context(compiler)
+            compiler = deepcompile(self.engine.deepspeed, self.device, backend, phases, lambda: self._is_profiled)
+            resolved = self.engine.scope.enter_context(compiler)
         self.runtime = get_deepcompile_handle()
         self.reducer = Reducer({param: self._id_of(param) for param in self.shards}, self.device)
         if isinstance(self.runtime, portable.Runtime):
@@ -54,7 +52,7 @@ class CompiledEngine(Engine):
         self._launch(0)
         for unit in units:
             self._compile_unit(unit, resolved)
-            self._while_compiled.callback(unit.uncompile)
+            self.engine.scope.callback(unit.uncompile)
 
     def _phases(self) -> list[list[Pass]]:
         return [[passes.Reduce(returns=True)]]
@@ -65,8 +63,9 @@ class CompiledEngine(Engine):
     def _compile_unit(self, unit: Unit, backend: Any) -> None:
         unit.compile(backend)
 
+    @runs_unguarded
     def _launch(self, phase: int) -> None:
-        self.deepspeed.launch_compile_passes(phase)
+        self.engine.deepspeed.launch_compile_passes(phase)
         self._register_executor()
 
     def _register_executor(self) -> None:
@@ -77,25 +76,22 @@ class CompiledEngine(Engine):
         """The scope of the user's step. Every rank must enter it."""
         return nullcontext()
 
-    @override
-    def _note_arrival(self, param: Tensor) -> None:
-        if Reducer.active is None:
-            super()._note_arrival(param)
-        else:
-            Reducer.active.from_autograd(param)
-
-    @override
-    def _run_and_reduce(
-        self, run: Callable[[], None], loss: Tensor | None, held: dict[Tensor, Tensor], scale: float | None, defer: bool
-    ) -> tuple[dict[Tensor, Tensor], Collection[Tensor]]:
+    def backward(
+        self, run: Callable[[], None], loss: Tensor | None, earlier: Gradients, scale: float | None, defer: bool
+    ) -> tuple[Gradients, Collection[Tensor]]:
         if defer:
-            self._record_arrivals(run)
+            with self.engine.arrivals.sent_to(do_nothing):
+                run()
             return {}, ()
         buffers = self._gradient_buffers()
-        self.runtime.start_backward(True)
-        used = self.reducer.run(run, loss)
+        used = self._reduce(run, loss)
         self._lend_buffers({})
         return {param: buffers[param] for param in used}, ()
+
+    def _reduce(self, run: Callable[[], None], loss: Tensor | None) -> list[Tensor]:
+        self.runtime.start_backward(True)
+        with self.engine.arrivals.sent_to(self.reducer.from_autograd):
+            return self.reducer.run(run, loss)
 
     def _gradient_buffers(self) -> dict[Tensor, Tensor]:
         self._lend_buffers(buffers := dict(zip(self.shards, self._recycler.take().split(self._sizes), strict=True)))
@@ -107,11 +103,3 @@ class CompiledEngine(Engine):
             split = self.shards[param].split
             assert split is not None
             self.runtime.update_param_grad_buffer(number, buffers.get(param, none), split.of(ranks.rank()).start)
-
-    @override
-    def stop(self, healthy: bool) -> None:
-        params = list(self.shards)
-        with self._while_compiled:
-            super().stop(healthy)
-        for param in params:
-            drop_attributes(param, {"param_id"})

@@ -1,13 +1,11 @@
 """DeepCompile at stage 3: graphs gather and release weights themselves, and eager code gathers what it touches."""
 
 import functools
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import zip_longest
 from numbers import Real
 from typing import Any, ClassVar
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -16,30 +14,47 @@ from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from dszero.distributed import ranks
+from dszero.distributed.order import differing
 from dszero.errors import ConfigError, ShardError, some
 from dszero.parallel.compile import passes
-from dszero.parallel.compile.deepcompile import CompiledEngine
+from dszero.parallel.compile.deepcompile import DeepCompile
 from dszero.parallel.compile.inputs import copy_returned_views, edited_weights
 from dszero.parallel.compile.passes import Pass
 from dszero.parallel.compile.reducer import EXECUTOR, has_users_hooks
 from dszero.parallel.compile.units import Unit
 from dszero.state.gradients import unfrozen
 from dszero.state.params import guard, zero3
-from dszero.zero.layouts import Stage3Layout
+from dszero.state.params.record import shape_of
+from dszero.state.unguarded import runs_unguarded
+from dszero.utils.batches import tensors_in
+from dszero.utils.patching import replaced
+from dszero.zero.engine import Engine
+from dszero.zero.layouts.stage3 import Stage3Layout
+from dszero.zero.patches.deepcompile import reported_eager_all_gathers
+from dszero.zero.reduction import Gradients
 
 _PLAIN, _TUNED, _PLAIN_AGAIN = range(3)
 _STEPS_BEFORE_TUNING = 5
 _WAY_OUT = "Use compile.method='torch', or stage 2."
 
 
-class PartitionedCompiledEngine(CompiledEngine):
+class Stage3DeepCompile(DeepCompile):
     """The engine's passes that prefetch and keep weights profile on all ranks together. So they take over only while
     no rank can come to compile alone: each unit is one graph, with inputs of one shape on all ranks."""
 
     TUNING_DEVICES: ClassVar[tuple[str, ...]] = ("cuda",)
-    layout: Stage3Layout
+    overwrites_gradients = True
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        assert isinstance(engine.layout, Stage3Layout)
+        self.layout = engine.layout
+        self.root = engine.root
+        # Adaptive offload would compete with the tuned passes for the same memory.
+        self.may_tune = self.device.type in self.TUNING_DEVICES and engine.offload.adaptive is None
 
     @override
+    @runs_unguarded
     def compile(self, units: Sequence[Unit], backend: str, own_passes: Sequence[Pass]) -> None:
         from deepspeed.runtime.zero.parameter_offload import ZeROOrderedDict
         from torch._dynamo.eval_frame import set_code_exec_strategy
@@ -53,8 +68,7 @@ class PartitionedCompiledEngine(CompiledEngine):
         self._gathered: dict[int, None] = {}
         """The weights of the latest forwards, in the order of their first use."""
         self._graph_calls = 0
-        self.may_tune &= self.device.type in self.TUNING_DEVICES
-        self.layout.gathering.remove()
+        self.layout.gathering.remove_hooks()
         for hook in self.layout.zero._leaf_module_hooks:
             hook.remove()
         self._keep_accumulators()
@@ -99,11 +113,10 @@ class PartitionedCompiledEngine(CompiledEngine):
     def _require_equal_gathers(self) -> None:
         """Gathers of equal size go through unnoticed, and would mix the slices of different weights."""
         gathered, self._gathered = list(self._gathered), {}
-        if not _is_equal_on_all_ranks(gathered):
-            orders = ranks.all_gather_object(gathered)
-            differing = {number for each in zip_longest(*orders) if len(set(each)) > 1 for number in each}
+        if orders := differing(gathered):
+            unlike = {number for each in zip_longest(*orders) if len(set(each)) > 1 for number in each}
             raise ShardError(
-                f"The ranks used {some(self._names(lambda param: self._id_of(param) in differing))} on some ranks "
+                f"The ranks used {some(self._names(lambda param: self._id_of(param) in unlike))} on some ranks "
                 "only, or in different orders. At stage 3 they gather each weight together. Use stage 2."
             )
 
@@ -116,7 +129,7 @@ class PartitionedCompiledEngine(CompiledEngine):
     def stepping(self, batch: Any, training: bool) -> Iterator[None]:
         self._choose_phase(batch, training)
         # The engine's hook that sets this mark is off. With it, a use of a weight gathers it.
-        with mock.patch.object(self.root._parameters, "_in_forward", True):
+        with replaced(self.root._parameters, "_in_forward", True):
             yield
         if not training:
             self._require_equal_gathers()
@@ -126,7 +139,7 @@ class PartitionedCompiledEngine(CompiledEngine):
             self.runtime.start_backward(True)
             torch.ops.dc.end_backward(torch.empty(0), EXECUTOR, False)
         self._steps += training
-        self.may_tune = self.may_tune and _is_equal_on_all_ranks([leaf.shape for leaf in tensors_in(batch)])
+        self.may_tune = self.may_tune and not differing([leaf.shape for leaf in tensors_in(batch)])
         if (self._phase, self.may_tune) == (_TUNED, False) or (self.may_tune and self._is_warm()):
             self._phase += 1
             self._is_profiled = self._phase == _TUNED
@@ -138,23 +151,22 @@ class PartitionedCompiledEngine(CompiledEngine):
     def _scope_of(self, module: nn.Module, arguments: Any) -> AbstractContextManager[None] | None:
         if self.layout.gathering.is_paused(module):
             return None
-        guarded = (each.shape if isinstance(each, Tensor) else each for each in tree_leaves(arguments))
-        self.may_tune = self.may_tune and _is_equal_on_all_ranks([x for x in guarded if isinstance(x, tuple | Real)])
+        leaves = (each.shape if isinstance(each, Tensor) else each for each in tree_leaves(arguments))
+        self.may_tune = self.may_tune and not differing([x for x in leaves if isinstance(x, tuple | Real)])
         # A rank might compile alone now, and the tuned passes need all. The next step goes back to the plain ones.
         return None if self._phase == _TUNED and not self.may_tune else self._calling(module)
 
     @contextmanager
     def _calling(self, module: nn.Module) -> Iterator[None]:
         """Between the graphs of a unit, a module's own lookup of a weight gathers it, and tells this object."""
-        from deepspeed.compile import z3_eager_fallback
         from torch._dynamo.exc import BackendCompilerFailed
 
         lookups = [each._parameters for each in module.modules() if hasattr(each._parameters, "_in_forward")]
         calls = self._graph_calls
         with (
-            _unguarded(list(module.parameters())),
-            mock.patch.object(z3_eager_fallback, "_ACTIVE_FALLBACK", self),
-            mock.patch.object(nn.Module, "named_parameters", _looked_up_parameters),
+            _without_guards(list(module.parameters())),
+            reported_eager_all_gathers(self),
+            replaced(nn.Module, "named_parameters", _looked_up_parameters),
         ):
             try:
                 _mark(lookups, True)
@@ -178,14 +190,9 @@ class PartitionedCompiledEngine(CompiledEngine):
     record_guard_suppressed_param = record_param_access
 
     @override
-    def _take_gradients(self) -> dict[Tensor, Tensor]:
-        """The runtime overwrites the buffers in which they lie."""
-        return {param: gradient.clone() for param, gradient in super()._take_gradients().items()}
-
-    @override
-    def _run_and_reduce(
-        self, run: Callable[[], None], loss: Tensor | None, held: dict[Tensor, Tensor], scale: float | None, defer: bool
-    ) -> tuple[dict[Tensor, Tensor], Collection[Tensor]]:
+    def backward(
+        self, run: Callable[[], None], loss: Tensor | None, earlier: Gradients, scale: float | None, defer: bool
+    ) -> tuple[Gradients, Collection[Tensor]]:
         if hooked := self._names(lambda param: param in self.shards and has_users_hooks(param)):
             raise ConfigError(
                 f"{some(hooked)}: a hook on a gradient would not run, since at stage 3 DeepCompile reduces it inside "
@@ -193,15 +200,14 @@ class PartitionedCompiledEngine(CompiledEngine):
             )
         self._require_equal_gathers()
         self._keep_accumulators()
-        self.runtime.start_backward(True)
         try:
-            with _unguarded(self._params):
-                used = self.reducer.run(run, loss)
+            with _without_guards(self._params):
+                used = self._reduce(run, loss)
         except RuntimeError as error:
             if "returned an invalid gradient" not in str(error):
                 raise
             expected = str(error).rpartition("compatible with ")[2]
-            names = self._names(lambda param: expected.startswith(str(list(zero3.shape_of(param)))))
+            names = self._names(lambda param: expected.startswith(str(list(shape_of(param)))))
             raise ShardError(
                 f"Eager code between the graphs of a compiled module used {some(names)} past its module, as through "
                 f"a list, where it is partitioned. Reach it as an attribute of its module. {_WAY_OUT}"
@@ -213,15 +219,15 @@ class PartitionedCompiledEngine(CompiledEngine):
 
 
 @contextmanager
-def _unguarded(params: Sequence[Tensor]) -> Iterator[None]:
+def _without_guards(params: Sequence[Tensor]) -> Iterator[None]:
     """Graphs take the empty tensors as they are."""
-    guarded = list(filter(guard.is_guarded, params))
+    sharded = list(filter(guard.is_guarded, params))
     try:
-        for param in guarded:
+        for param in sharded:
             guard.unguard(param)
         yield
     finally:
-        for param in guarded:
+        for param in sharded:
             guard.guard(param, zero3.slices)
 
 
@@ -241,26 +247,18 @@ def _is_partitioned(value: Any) -> bool:
     return isinstance(value, Tensor) and zero3.is_partitioned(value)
 
 
-def _is_equal_on_all_ranks(value: Any) -> bool:
-    return ranks.are_equal(zlib.crc32(repr(value).encode()))
-
-
 def _mark(lookups: Sequence[Any], in_forward: bool) -> None:
     for lookup in lookups:
         lookup._in_forward = in_forward
 
 
+@runs_unguarded
 def _accumulator(param: Tensor) -> Any:
     """Autograd's node for the parameter, which remembers the shape that it had when the node was made."""
     data = param.data
-    param.data = data.new_empty(()).expand(zero3.shape_of(param))
+    param.data = data.new_empty(()).expand(shape_of(param))
     try:
-        with torch.enable_grad(), torch._C.DisableTorchFunctionSubclass():
+        with torch.enable_grad():
             return torch.autograd.graph.get_gradient_edge(param).node
     finally:
         param.data = data
-
-
-def tensors_in(batch: Any) -> list[Tensor]:
-    leaves = tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from dszero.parallel.compile.units import compiled_by_user
-from dszero.state.params.zero3 import ONLY_FOR_GATHERING
+from dszero.state.unguarded import runs_unguarded
 from dszero.utils.patching import replaced
+from dszero.zero.patches.leaf_modules import ONLY_FOR_GATHERING
 
 
 def mark_as_leaf(module: nn.Module) -> None:
@@ -22,7 +22,7 @@ def mark_as_leaf(module: nn.Module) -> None:
 @contextmanager
 def calling(module: nn.Module, arguments: Any = None) -> Iterator[None]:
     # The engine's own `linear` would break the graph, and is there only to avoid saving the weight.
-    with mock.patch.object(nn.functional, "linear", torch._C._nn.linear), _without_saving_weights(module):
+    with replaced(nn.functional, "linear", torch._C._nn.linear), _without_saving_weights(module):
         yield
 
 
@@ -32,6 +32,7 @@ def _without_saving_weights(module: nn.Module) -> AbstractContextManager[None]:
         return nullcontext()
     by_storage: dict[int, Tensor] = {}
 
+    @runs_unguarded
     def pack(tensor: Tensor) -> Any:
         if not by_storage:
             by_storage.update({p.untyped_storage().data_ptr(): p for p in module.parameters() if p.numel()})
@@ -40,6 +41,7 @@ def _without_saving_weights(module: nn.Module) -> AbstractContextManager[None]:
             return tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
         return param, tensor.shape, tensor.stride(), tensor.storage_offset() - param.storage_offset()
 
+    @runs_unguarded
     def unpack(saved: Any) -> Tensor:
         if isinstance(saved, Tensor):
             return saved

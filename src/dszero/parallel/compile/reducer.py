@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from dszero.distributed import ranks
-from dszero.state.params.zero3 import shape_of
+from dszero.state.params.record import shape_of
 
 EXECUTOR = 0
 

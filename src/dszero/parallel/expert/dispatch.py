@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dszero.distributed.order import CollectiveOp, CollectiveOrder
+from dszero.distributed.order import CollectiveOp
+from dszero.parallel.context import Context
 from dszero.parallel.expert.plan import ExpertPlan
 from dszero.state.gradients import once_differentiable
-from dszero.zero.layouts.base import Layout
 
 _FORWARD, _BACKWARD, _RETURN = "runs {}", "runs the backward of {}", "returns the gradients of {}"
 _ADVICE = (
@@ -34,31 +34,27 @@ class Dispatch(Protocol):
 
 
 class TokenDispatcher:
-    """Starts the trips of one run. A rank that comes to a trip alone would wait for ever, or get another's rows."""
+    """Dispatches tokens to their experts by all-to-all. Every rank must call it in the same order."""
 
-    def __init__(self, plan: ExpertPlan, layout: Callable[[], Layout | None]) -> None:
-        self._plan, self._layout, self._lockstep = plan, layout, CollectiveOrder()
+    def __init__(self, plan: ExpertPlan, context: Context) -> None:
+        self._plan = plan
+        self._context = context
 
     def dispatch(self, experts: nn.Module, counts: Tensor, rows: Tensor) -> Dispatch:
         """`counts` says how many of the `rows` go to each expert."""
-        take_turn = functools.partial(self._take_turn, self._plan.layers[experts])
-        take_turn(_FORWARD)
-        return _Dispatch(counts, rows, self._plan.dims.group("ep"), take_turn)
+        check_order = functools.partial(self._check_order, self._plan.layers[experts])
+        check_order(_FORWARD)
+        return _Dispatch(counts, rows, self._plan.dims.group("ep"), check_order)
 
-    def _take_turn(self, name: str, doing: str) -> None:
-        layout = self._layout()
-        ((layout and layout.lockstep) or self._lockstep).pass_through(CollectiveOp(doing.format(name), _ADVICE))
-        if layout and doing == _BACKWARD:
-            layout.before_exchange()
-
-    def end_step(self) -> None:
-        if not ((layout := self._layout()) and layout.lockstep):
-            self._lockstep.end_step()
+    def _check_order(self, name: str, action: str) -> None:
+        self._context.order.check(CollectiveOp(action.format(name), _ADVICE))
+        if action == _BACKWARD and (engine := self._context.engine):
+            engine.layout.before_exchange()
 
 
 class _Dispatch:
-    def __init__(self, counts: Tensor, rows: Tensor, group: Any, take_turn: Callable[[str], None]) -> None:
-        self._group, self._take_turn = group, take_turn
+    def __init__(self, counts: Tensor, rows: Tensor, group: Any, check_order: Callable[[str], None]) -> None:
+        self._group, self._check_order = group, check_order
         told = F.pad(counts.view(group.size(), -1), (0, 1), value=int(rows.requires_grad))
         dist.all_to_all_single(heard := torch.empty_like(told), told, group=group)
         self.counts = heard[:, :-1]
@@ -71,10 +67,10 @@ class _Dispatch:
     def back(self, rows: Tensor) -> Tensor:
         return once_differentiable(self._send(rows, self.arrivals, self._departures, _BACKWARD), "parallel.expert")
 
-    def _send(self, rows: Tensor, sent: list[int], received: list[int], turn_in_backward: str) -> Tensor:
+    def _send(self, rows: Tensor, sent: list[int], received: list[int], action_in_backward: str) -> Tensor:
         from deepspeed.module_inject.auto_ep_layer import _AllToAllV
 
-        result, take_turn = _AllToAllV.apply(self._group, rows, sent, received), self._take_turn
+        result, check_order = _AllToAllV.apply(self._group, rows, sent, received), self._check_order
         if result.requires_grad:
-            result.register_hook(lambda _: take_turn(turn_in_backward))
+            result.register_hook(lambda _: check_order(action_in_backward))
         return result

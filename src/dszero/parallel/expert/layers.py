@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dszero.distributed.dims import MODEL_PARALLEL
 from dszero.errors import ShardError
 from dszero.parallel.expert.dispatch import Dispatch
-from dszero.parallel.expert.plan import ExpertPlan, is_listed
+from dszero.parallel.expert.plan import ExpertPlan
 from dszero.state.params import model_parallel
+from dszero.state.unguarded import unguarded
+from dszero.utils.modules import is_deepspeed_experts
 from dszero.utils.patching import method_wrapped, replaced
 
 StartDispatch = Callable[[nn.Module, Tensor, Tensor], Dispatch]
@@ -26,11 +27,11 @@ StartDispatch = Callable[[nn.Module, Tensor, Tensor], Dispatch]
 
 @contextmanager
 def sharded_forwards(plan: ExpertPlan, start_dispatch: StartDispatch) -> Iterator[None]:
-    cuts = plan.cuts()
+    placements = plan.placements()
     with ExitStack() as scope:
         for experts, name in plan.layers.items():
-            kind = _Listed if is_listed(experts) else _Stacked
-            weights = [param for param in experts.parameters() if param in cuts]
+            kind = _Listed if is_deepspeed_experts(experts) else _Stacked
+            weights = [param for param in experts.parameters() if param in placements]
             forward = kind(experts, name, weights, plan, start_dispatch)
             scope.enter_context(method_wrapped(experts, "forward", torch.compiler.disable(forward.run)))
             # A checkpoint inside an expert calls these again in the backward.
@@ -42,7 +43,7 @@ def sharded_forwards(plan: ExpertPlan, start_dispatch: StartDispatch) -> Iterato
 
 def _run_unguarded(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Past the guard that shows the user's code whole shapes."""
-    with torch._C.DisableTorchFunctionSubclass():
+    with unguarded():
         return forward(*args, **kwargs)
 
 
@@ -92,7 +93,7 @@ class _Listed(_ShardedExperts):
     @functools.cached_property
     def own(self) -> nn.ModuleList:
         count = len(self._experts.deepspeed_experts) // self._dims.ep
-        return self._experts.deepspeed_experts[self._dims.index(*MODEL_PARALLEL) * count :][:count]
+        return self._experts.deepspeed_experts[self._dims.index("ep") * count :][:count]
 
     def _run_sharded(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor:
         """An expert takes each rank's rows by themselves, as under DDP, since it may mix the rows of a call."""

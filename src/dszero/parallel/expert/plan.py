@@ -8,17 +8,12 @@ from torch import Tensor, nn
 
 from dszero.distributed.dims import ParallelDims
 from dszero.errors import ConfigError, raise_problems, some
-from dszero.state.params.zero3 import shape_of
-from dszero.state.spec import Cut
-from dszero.utils.modules import derives_from
+from dszero.state.params.record import shape_of
+from dszero.state.spec import OnRanks, Placement, Shard
+from dszero.utils.modules import derives_from, is_deepspeed_experts
 
 _OF_TRANSFORMERS = ("num_experts", "has_gate", "is_transposed", "_apply_gate")
 """What its `use_experts_implementation` gives a class. All such classes are called alike."""
-
-
-def is_listed(module: nn.Module) -> bool:
-    """Whether it holds the experts of DeepSpeed's `MoE`, each as a module."""
-    return derives_from(module, "deepspeed.moe.experts.Experts")
 
 
 def is_stacked(module: nn.Module) -> bool:
@@ -27,7 +22,7 @@ def is_stacked(module: nn.Module) -> bool:
 
 
 def count_of(experts: Any) -> int:
-    return len(experts.deepspeed_experts) if is_listed(experts) else experts.num_experts
+    return len(experts.deepspeed_experts) if is_deepspeed_experts(experts) else experts.num_experts
 
 
 def own_ep_size_problems(module: nn.Module) -> Iterator[str]:
@@ -51,7 +46,7 @@ class ExpertPlan:
     @classmethod
     def of(cls, module: nn.Module, dims: ParallelDims, gathers_weights: bool = False) -> "ExpertPlan":
         raise_problems(own_ep_size_problems(module))
-        layers = {each: name for name, each in module.named_modules() if is_listed(each) or is_stacked(each)}
+        layers = {each: name for name, each in module.named_modules() if is_deepspeed_experts(each) or is_stacked(each)}
         if not layers:
             raise ConfigError(
                 f"parallel.expert={dims.ep} finds no experts in {type(module).__name__}. It takes DeepSpeed's MoE "
@@ -67,20 +62,18 @@ class ExpertPlan:
     @property
     def can_be_gathered(self) -> bool:
         """ZeRO-3 needs all ranks to run the same modules."""
-        return not any(map(is_listed, self.layers))
+        return not any(map(is_deepspeed_experts, self.layers))
 
-    def cuts(self) -> dict[Tensor, Cut]:
-        return {param: cut for experts in self.layers for param, cut in self._cuts_of(experts)}
+    def placements(self) -> dict[Tensor, Placement]:
+        return {param: placement for experts in self.layers for param, placement in self._placements_of(experts)}
 
-    def _cuts_of(self, experts: Any) -> Iterator[tuple[Tensor, Cut]]:
+    def _placements_of(self, experts: Any) -> Iterator[tuple[Tensor, Placement]]:
         count = count_of(experts)
-        if not is_listed(experts):  # A norm that all experts share stays whole.
-            shapes = {param: shape_of(param) for param in experts.parameters()}
-            yield from ((p, Cut(self.dims, shape, 0)) for p, shape in shapes.items() if shape[:-1][:1] == (count,))
-            return
-        for index, expert in enumerate(experts.deepspeed_experts):
-            home = index * self.dims.ep // count
-            yield from ((param, Cut(self.dims, shape_of(param), home=home)) for param in expert.parameters())
+        if is_deepspeed_experts(experts):
+            for index, expert in enumerate(experts.deepspeed_experts):
+                yield from ((param, OnRanks((index * self.dims.ep // count,))) for param in expert.parameters())
+        else:  # A norm that all experts share stays replicated.
+            yield from ((param, Shard(0)) for param in experts.parameters() if shape_of(param)[:-1][:1] == (count,))
 
     def _problems(self) -> Iterator[str]:
         size = self.dims.ep
@@ -101,16 +94,16 @@ class ExpertPlan:
         yield from (f"{setting} cannot divide {some(names, 3)}: {flaw}" for flaw, names in flawed.items())
 
     def _flaw_of(self, experts: Any, is_wrapped: bool, owners: dict[Tensor, set[nn.Module]]) -> str | None:
-        cuts = list(self._cuts_of(experts))
-        if is_wrapped or not cuts or hasattr(experts, "parametrizations"):
+        placements = list(self._placements_of(experts))
+        if is_wrapped or not placements or hasattr(experts, "parametrizations"):
             return "it has an adapter, or no plain weights. Name other layers only, as in peft's target_modules."
         if any(each in self.layers for each in experts.modules() if each is not experts):
             return "its experts have experts of their own, which not every rank would run. Use one level of them."
         if next(experts.buffers(), None) is not None:
             return "it has buffers, which only one rank would update. Use LayerNorm, or constants."
-        if len(dict(cuts)) < len(cuts) or any(len(owners[param]) > 1 for param, _ in cuts):
+        if len(dict(placements)) < len(placements) or any(len(owners[param]) > 1 for param, _ in placements):
             return "it has a weight that is tied to another. Give each expert its own."
-        if is_listed(experts) and len({_form(each) for each in experts.deepspeed_experts}) > 1:
+        if is_deepspeed_experts(experts) and len({_form(each) for each in experts.deepspeed_experts}) > 1:
             return "its experts differ in their weights' shapes. Make them alike."
         return None
 

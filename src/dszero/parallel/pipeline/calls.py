@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dszero.errors import PipelineError
 from dszero.parallel.pipeline.placeholder import Outline
-from dszero.parallel.pipeline.plan import Plan
+from dszero.parallel.pipeline.plan import PipelinePlan
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Call:
 class Order:
     """Holds one pass against the list of layers. A layer may be left out, or called several times in a row."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PipelinePlan) -> None:
         self._plan, self._layer = plan, -1
         self._called: list[nn.Module] = []
         """Of the present layer."""

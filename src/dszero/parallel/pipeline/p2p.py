@@ -1,47 +1,54 @@
-"""DeepSpeed's `PipelineEngine` and its schedules, with the user's step as the forward pass.
+"""Runs DeepSpeed's 1F1B instructions for one batch. Importing this module imports DeepSpeed."""
 
-This module imports DeepSpeed, so it is imported only once an engine starts.
-"""
-
+import itertools
 import pickle
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe import p2p, schedule
-from deepspeed.runtime.pipe.engine import PipelineEngine
 from torch import Tensor
 
 from dszero.parallel.pipeline.stage import Crossing, Stage
 
 
-class StepPipelineEngine(PipelineEngine):
-    """Upstream's instructions send a gradient for every floating-point tensor, fail where there is none, and reuse a
-    buffer across types. These send a description first, whenever it has changed. It goes from host to host, so
-    that reading it waits for no device."""
+class Instructions:
+    """DeepSpeed's own handlers send a gradient for every floating-point tensor, fail if there is none, and reuse one
+    buffer across dtypes. These first send a header, whenever it has changed. The header goes from host to host, so
+    reading it does not wait for the device."""
 
-    # Lightning tells where a window ends, and when to step.
-    is_gradient_accumulation_boundary = DeepSpeedEngine.is_gradient_accumulation_boundary
-    step = DeepSpeedEngine.step
-
-    def run(self, stage: Stage) -> float:
-        """Returns the seconds spent in forward and backward passes."""
-        self.enable_backward_allreduce = self.is_data_parallel or self.zero_optimization()
-        self._stage, self._spans = stage, list[tuple[Any, Any]]()
-        self._hosts = stage.plan.dims.group("pp", on_host=True)
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._dims = stage.plan.dims
+        self.device = stage.device
+        self.prev_stage = self._dims.pp_rank - 1
+        self.next_stage = self._dims.pp_rank + 1
+        self._spans: list[tuple[Any, Any]] = []
+        self._hosts = self._dims.group("pp", on_host=True)
         self._sent: bytes | None = None
         self._received: Any = None
         self._inputs: dict[int, Crossing] = {}
         self._outputs: dict[int, Crossing] = {}
         self._gradients: list[Tensor | None] = []
-        plan = schedule.TrainSchedule if stage.training else schedule.InferenceSchedule
-        try:
-            self._exec_schedule(plan(stage.micro_batches, self.num_stages, self.stage_id))
-        finally:
-            del self._stage, self._inputs, self._outputs, self._gradients
+
+    def run(self) -> float:
+        """Returns the seconds spent in forward and backward passes."""
+        handlers = {
+            schedule.ForwardPass: self._forward,
+            schedule.BackwardPass: self._backward,
+            schedule.SendActivation: self._send_activations,
+            schedule.RecvActivation: self._receive_activations,
+            schedule.SendGrad: self._send_gradients,
+            schedule.RecvGrad: self._receive_gradients,
+        }  # The others load batches, reduce and step, which the training loop decides.
+        kind = schedule.TrainSchedule if self._stage.training else schedule.InferenceSchedule
+        for instruction in itertools.chain.from_iterable(
+            kind(self._stage.micro_batches, self._dims.pp, self._dims.pp_rank)
+        ):
+            if handler := handlers.get(type(instruction)):
+                handler(instruction.buffer_id)
         if self.device.type != "cuda":
             return sum(end - start for start, end in self._spans)
         self._spans[-1][1].synchronize()
@@ -65,23 +72,23 @@ class StepPipelineEngine(PipelineEngine):
 
     def _backward(self, buffer_id: int) -> None:
         outputs, gradients, self._gradients = self._outputs.pop(buffer_id), self._gradients, []
-        self._timed(lambda: self._stage.backward(outputs, None if self.is_last_stage() else gradients))
+        self._timed(lambda: self._stage.backward(outputs, None if self._dims.is_last_stage else gradients))
 
     def _send_activations(self, buffer_id: int) -> None:
         crossing = self._outputs[buffer_id] if self._stage.training else self._outputs.pop(buffer_id)
         forms = [(tuple(each.shape), each.dtype, each.requires_grad, each.is_cpu) for each in crossing.tensors]
         header = pickle.dumps((crossing.notes, forms))
         is_new, self._sent = header != self._sent, header
-        self._tell([len(header) * is_new], self.next_stage)
+        self._send_numbers([len(header) * is_new], self.next_stage)
         if is_new:
-            self._tell(header, self.next_stage, torch.uint8)
+            self._send_numbers(header, self.next_stage, torch.uint8)
         for tensor in crossing.tensors:
             self._send(tensor, self.next_stage)
 
     def _receive_activations(self, buffer_id: int) -> None:
-        (length,) = self._hear(1, self.prev_stage)
+        (length,) = self._receive_numbers(1, self.prev_stage)
         if length:
-            self._received = pickle.loads(bytes(self._hear(length, self.prev_stage, torch.uint8)))
+            self._received = pickle.loads(bytes(self._receive_numbers(length, self.prev_stage, torch.uint8)))
         notes, forms = self._received
         tensors = [
             self._receive(shape, dtype, self.prev_stage).to("cpu" if is_cpu else self.device).requires_grad_(trains)
@@ -91,7 +98,7 @@ class StepPipelineEngine(PipelineEngine):
 
     def _send_gradients(self, buffer_id: int) -> None:
         gradients = [tensor.grad for tensor in self._inputs.pop(buffer_id).tensors]
-        self._tell([gradient is not None for gradient in gradients], self.prev_stage)
+        self._send_numbers([gradient is not None for gradient in gradients], self.prev_stage)
         for gradient in gradients:
             if gradient is not None:
                 self._send(gradient, self.prev_stage)
@@ -100,7 +107,7 @@ class StepPipelineEngine(PipelineEngine):
         tensors = self._outputs[buffer_id].tensors
         self._gradients = [
             self._receive(tensor.shape, tensor.dtype, self.next_stage).to(tensor.device) if exists else None
-            for tensor, exists in zip(tensors, self._hear(len(tensors), self.next_stage), strict=True)
+            for tensor, exists in zip(tensors, self._receive_numbers(len(tensors), self.next_stage), strict=True)
         ]
 
     def _send(self, tensor: Tensor, stage: int) -> None:
@@ -113,28 +120,12 @@ class StepPipelineEngine(PipelineEngine):
             p2p.recv(tensor, stage)
         return tensor
 
-    def _tell(self, numbers: Sequence[int], stage: int, dtype: torch.dtype = torch.int64) -> None:
+    def _send_numbers(self, numbers: Sequence[int], stage: int, dtype: torch.dtype = torch.int64) -> None:
         if numbers:
             dist.send(torch.tensor(list(numbers), dtype=dtype, device="cpu"), group=self._hosts, group_dst=stage)
 
-    def _hear(self, count: int, stage: int, dtype: torch.dtype = torch.int64) -> list[int]:
+    def _receive_numbers(self, count: int, stage: int, dtype: torch.dtype = torch.int64) -> list[int]:
         numbers = torch.empty(count, dtype=dtype, device="cpu")
         if count:
             dist.recv(numbers, group=self._hosts, group_src=stage)
         return numbers.tolist()
-
-    def _nothing(self, **_: Any) -> None:
-        pass
-
-    _INSTRUCTION_MAP: ClassVar = {
-        schedule.ForwardPass: _forward,
-        schedule.BackwardPass: _backward,
-        schedule.SendActivation: _send_activations,
-        schedule.RecvActivation: _receive_activations,
-        schedule.SendGrad: _send_gradients,
-        schedule.RecvGrad: _receive_gradients,
-        schedule.LoadMicroBatch: _nothing,
-        schedule.ReduceTiedGrads: _nothing,
-        schedule.ReduceGrads: _nothing,
-        schedule.OptimizerStep: _nothing,
-    }

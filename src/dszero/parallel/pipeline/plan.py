@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,13 +15,14 @@ from dszero.config.pipeline import stage_bounds
 from dszero.distributed import ranks
 from dszero.distributed.dims import ParallelDims
 from dszero.parallel.pipeline.layers import Layer, layers_of, parameters_in
-from dszero.state.params import owners, pipeline_stage
-from dszero.state.params.zero3 import shape_of
+from dszero.state.params import pipeline_stage
+from dszero.state.params.record import shape_of
+from dszero.state.spec import OnRanks, Placement
 from dszero_configs.schema import PipelineConfig
 
 
 @dataclass(frozen=True)
-class Plan:
+class PipelinePlan:
     module: nn.Module
     dims: ParallelDims
     layers: list[Layer]
@@ -29,18 +30,17 @@ class Plan:
     """The index of each stage's first layer, and then the number of layers."""
 
     @classmethod
-    def of(cls, module: nn.Module, config: PipelineConfig, dims: ParallelDims) -> "Plan":
+    def of(cls, module: nn.Module, config: PipelineConfig, dims: ParallelDims) -> "PipelinePlan":
         # Finding a decoder's layers takes a forward, which a module that an earlier run left in stages cannot do.
         layers = vars(module).get("_dszero_layers") if is_in_stages(module) else None
         layers = layers if layers and not hasattr(module, "pipeline_layers") else layers_of(module)
         return cls(module, dims, layers, stage_bounds(config, [_size([layer]) for layer in layers]))
 
-    def renewed(self) -> "Plan":
+    def renewed(self) -> "PipelinePlan":
         """With the same cuts, and any parameters that the user has added in mid-run."""
-        if hasattr(self.module, "pipeline_layers"):
-            layers = layers_of(self.module)
-            return dataclasses.replace(self, layers=layers, bounds=[*self.bounds[:-1], len(layers)])
-        return self
+        layers = layers_of(self.module) if hasattr(self.module, "pipeline_layers") else self.layers
+        vars(self.module)["_dszero_layers"] = layers
+        return dataclasses.replace(self, layers=layers, bounds=[*self.bounds[:-1], len(layers)])
 
     def stage_of(self, layer: int) -> int:
         return bisect.bisect_right(self.bounds, layer) - 1
@@ -55,19 +55,12 @@ class Plan:
                 stages.setdefault(param, {})[self.stage_of(index)] = None
         return {param: list(each) for param, each in stages.items()}
 
-    def place_weights(self, unshard: Callable[[Tensor], None] = lambda _: None) -> None:
-        """Leave each weight on its own stages only, one at a time. Every rank must call this."""
+    def placements(self) -> dict[Tensor, Placement]:
+        """The stages alternate, so that a rank frees the others' weights as fast as it receives its own."""
         wanted = self.stages_of_parameters()
         by_stage = [[p for p, stages in wanted.items() if stages[0] == stage] for stage in range(self.dims.pp)]
-        # The stages take turns, so that a rank lets go of the others' weights as fast as it gets its own.
-        for param in (p for turn in itertools.zip_longest(*by_stage) for p in turn if p is not None):
-            home = pipeline_stage.home_of(param) if pipeline_stage.is_placed(param) else None
-            if home is None or (home.dims, home.stages) != (self.dims, wanted[param]):
-                owners.unshard(nn.ParameterList([param]))
-                unshard(param)
-                pipeline_stage.place(param, self.dims, wanted[param])
-        pipeline_stage.protect(self.module)
-        vars(self.module)["_dszero_layers"] = self.layers
+        params = (param for row in itertools.zip_longest(*by_stage) for param in row if param is not None)
+        return {param: OnRanks(tuple(wanted[param])) for param in params}
 
     @torch.no_grad()
     def share_buffers(self) -> None:

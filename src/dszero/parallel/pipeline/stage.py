@@ -19,15 +19,22 @@ from dszero.errors import PipelineError
 from dszero.parallel.pipeline.audit import Audit
 from dszero.parallel.pipeline.calls import Call, Order
 from dszero.parallel.pipeline.placeholder import Outline, Placeholder, placeholder_for, require_values
-from dszero.parallel.pipeline.plan import Plan
+from dszero.parallel.pipeline.plan import PipelinePlan
 from dszero.state.params import pipeline_stage
-from dszero.state.params.zero3 import shape_of
+from dszero.state.params.record import record_of, shape_of
 from dszero.utils import rng
 from dszero.utils.patching import replaced
 
 
-class Step(Protocol):
+class MicroBatches(Protocol):
     """The user's step, on the micro-batches of one batch."""
+
+    count: int
+    correction: float
+    """The factor by which the earlier stages must multiply their gradients, once the last has concluded."""
+
+    def results(self) -> Any:
+        """What the other stages must learn from this one, or None."""
 
     def run(self, index: int) -> Tensor | None:
         """Returns what to differentiate, if anything."""
@@ -56,7 +63,7 @@ class Crossing:
     """None after a failure, and from the last stage."""
 
 
-class Cut(BaseException):
+class EndOfStage(BaseException):
     """Ends the step at a later stage's layer. Not an `Exception`, which the user's code might catch."""
 
 
@@ -64,9 +71,9 @@ class Stage:
     """Serves one batch. After a failure it keeps to the schedule without computing, so that no other stage hangs."""
 
     def __init__(
-        self, plan: Plan, step: Step, micro_batches: int, device: torch.device, seed: int, training: bool, audit: bool
+        self, plan: PipelinePlan, step: MicroBatches, device: torch.device, seed: int, training: bool, audit: bool
     ) -> None:
-        self.plan, self.step, self.micro_batches, self.training = plan, step, micro_batches, training
+        self.plan, self.step, self.micro_batches, self.training = plan, step, step.count, training
         self.device, self.seed = device, seed
         self.failure: Exception | None = None
         self.is_cut_short = False
@@ -85,9 +92,8 @@ class Stage:
                 call = functools.partial(self._call, module, module.forward)
                 scope.enter_context(replaced(module, "forward", call))
             for param in self.plan.module.parameters():
-                if pipeline_stage.is_placed(param) and not pipeline_stage.home_of(param).is_here:
-                    vars(param)["ds_on_use"] = self._stand_in
-                    scope.callback(vars(param).pop, "ds_on_use")
+                if pipeline_stage.is_placed(param) and not pipeline_stage.is_local(param):
+                    scope.enter_context(replaced(record_of(param), "on_use", self._stand_in))
             yield
 
     def _stand_in(self, param: Tensor) -> Tensor:
@@ -141,7 +147,7 @@ class Stage:
 class _Routed:
     """A pass in which `call` gets each layer's name, a function that runs it, and its arguments."""
 
-    def __init__(self, plan: Plan, call: Callable[..., Any]) -> None:
+    def __init__(self, plan: PipelinePlan, call: Callable[..., Any]) -> None:
         self._plan, self._call, self.is_inside_layer = plan, call, False
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -169,7 +175,7 @@ class _Pass:
         rng.reseed(self.stage.device, self.stage.seed, self.index)
         try:
             loss = self.stage.step.run(self.index)
-        except Cut:
+        except EndOfStage:
             loss = None
         if self._crossing is not None:
             return self._crossing
@@ -178,12 +184,12 @@ class _Pass:
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._crossing is not None:
-            raise Cut
+            raise EndOfStage
         layer = self._order.enter(module)
         owner, own = self.plan.stage_of(layer), self.plan.dims.pp_rank
         if owner > own:
             self._crossing = self._cut(module, args, kwargs)
-            raise Cut
+            raise EndOfStage
         run = (
             functools.partial(self._compute, module, forward, args, kwargs)
             if owner == own

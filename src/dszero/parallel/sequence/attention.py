@@ -4,13 +4,13 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from dszero.errors import ConfigError
+from dszero.utils.patching import replaced, replaced_item
 
 WHOLE_LENGTH = "dszero_whole_length"
 """A keyword that the model hands down. Unlike any state of ours, it is also there when a block is recomputed."""
@@ -28,7 +28,7 @@ class Attention:
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         ours = functools.partial(self._attend, ALL_ATTENTION_FUNCTIONS[implementation])
-        with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, {implementation: ours}):
+        with replaced_item(ALL_ATTENTION_FUNCTIONS._local_mapping, implementation, ours):
             yield
 
     def _attend(self, core: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +49,7 @@ class Attention:
             kwargs["position_ids"] = torch.arange(length, device=query.device)[None] + length * self._group.rank()
         self.calls += 1
         # With fewer key heads than ranks, Ulysses overwrites this for good.
-        with mock.patch.object(module, "num_key_value_groups", heads // key.shape[1], create=True):
+        with replaced(module, "num_key_value_groups", heads // key.shape[1]):
             output, _ = self._ulysses(core, rows, heads, size, key.shape[1])(module, query, key, value, mask, **kwargs)
         return output.unflatten(-1, (heads, size)), None
 

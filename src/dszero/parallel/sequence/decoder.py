@@ -10,7 +10,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -92,7 +91,7 @@ class SplitDecoder:
             yield
 
     def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with mock.patch.object(self, "_is_on", lambda: False):
+        with replaced(self, "_is_on", lambda: False):
             return generate(*args, **kwargs)
 
     def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

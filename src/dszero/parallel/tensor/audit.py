@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from dszero.distributed import ranks
 from dszero.errors import ConfigError, StepError, some
-from dszero.parallel.tensor.plan import COLUMN, ROW, SHARED, Plan
+from dszero.parallel.tensor.plan import COLUMN, ROW, SHARED, TensorPlan
 from dszero.state.params import model_parallel
 from dszero.state.sharded_tensor import local
 from dszero.state.view import ShardView
@@ -21,7 +21,7 @@ from dszero.utils.patching import OwnHook
 
 
 @contextmanager
-def comparing_blocks(plan: Plan, view: ShardView) -> Iterator[None]:
+def comparing_blocks(plan: TensorPlan, view: ShardView) -> Iterator[None]:
     """At its first call, a block of each class also runs with whole weights."""
     names, checked = {block: name for name, block in plan.module.named_modules()}, set[type]()
 
@@ -62,7 +62,7 @@ def comparing_blocks(plan: Plan, view: ShardView) -> Iterator[None]:
         yield
 
 
-def _trace(block: nn.Module, args: Any, kwargs: Any, plan: Plan, parts: int) -> list[Any]:
+def _trace(block: nn.Module, args: Any, kwargs: Any, plan: TensorPlan, parts: int) -> list[Any]:
     """This rank's part of what each row layer gets, and the output, in which a residual may drown a fault."""
     seen, own = list[Tensor](), plan.dims.rank % parts
     with ExitStack() as scope:
@@ -73,7 +73,7 @@ def _trace(block: nn.Module, args: Any, kwargs: Any, plan: Plan, parts: int) -> 
         return [block.forward(*args, **kwargs), seen]
 
 
-def _smallest_blocks(module: nn.Module, plan: Plan) -> list[nn.Module]:
+def _smallest_blocks(module: nn.Module, plan: TensorPlan) -> list[nn.Module]:
     """Those that hold a column and a row layer."""
     inner = [block for child in module.children() for block in _smallest_blocks(child, plan)]
     covered = {each for block in inner for each in block.modules()}
@@ -98,7 +98,7 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return bool((first.float() - second.float()).norm() > (5e-3 if is_exact else 5e-2) * second.float().norm())
 
 
-def require_equal_copies(plan: Plan) -> None:
+def require_equal_copies(plan: TensorPlan) -> None:
     """After a reduction. The ranks of a replica each step their own copy of a weight that is not divided."""
     named = [
         (name, p.grad)

@@ -13,14 +13,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from dszero.parallel.tensor.plan import COLUMN, HEAD, ROW, SHARED, Plan
+from dszero.parallel.tensor.plan import COLUMN, HEAD, ROW, SHARED, TensorPlan
 from dszero.state.gradients import once_differentiable
 from dszero.state.params import model_parallel
+from dszero.state.unguarded import unguarded
 from dszero.utils.patching import OwnHook, method_wrapped
 
 
 @contextmanager
-def sharded_forwards(plan: Plan) -> Iterator[None]:
+def sharded_forwards(plan: TensorPlan) -> Iterator[None]:
     group = plan.dims.group("tp")
     inputs = _Inputs(group)
     with ExitStack() as scope:
@@ -92,8 +93,10 @@ class _Forward:
         weight, bias = self._layer.weight, self._layer.bias
         if model_parallel.is_gathered(weight):
             return plain(input)
-        in_pieces = self._as_row if self._style == ROW else self._as_column
-        return once_differentiable(in_pieces(input, weight, bias), "parallel.tensor")
+        run = self._as_row if self._style == ROW else self._as_column
+        with unguarded():
+            output = run(input, weight, bias)
+        return once_differentiable(output, "parallel.tensor")
 
     def _as_column(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         shared, self._shared, size = self._shared, None, self._group.size()

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from dszero.distributed.dims import ParallelDims
 from dszero.errors import ConfigError, raise_problems, some
-from dszero.state.params import zero3
-from dszero.state.spec import Cut
+from dszero.state.params.record import shape_of
+from dszero.state.spec import Placement, Replicate, Shard
 from dszero.utils.modules import is_from_hugging_face, outermost
 from dszero.utils.patching import has_own_forward
 
@@ -21,7 +21,7 @@ _OF_HUGGING_FACE = {"colwise": COLUMN, "rowwise": ROW, "replicated_with_grad_all
 
 
 @dataclass
-class Plan:
+class TensorPlan:
     module: nn.Module
     dims: ParallelDims
     styles: dict[nn.Module, str] = field(default_factory=dict)
@@ -29,7 +29,7 @@ class Plan:
     is_the_users: bool = False
 
     @classmethod
-    def of(cls, module: nn.Module, dims: ParallelDims) -> "Plan":
+    def of(cls, module: nn.Module, dims: ParallelDims) -> "TensorPlan":
         plan = cls(module, dims, is_the_users=hasattr(module, "tensor_plan"))
         if plan.is_the_users:
             raise_problems(plan._read_users(module.tensor_plan()))  # type: ignore[operator]
@@ -80,16 +80,16 @@ class Plan:
             self.styles |= {head: HEAD} if len(uses) == 1 else {}
 
     def _problems(self) -> Iterator[str]:
-        size, units, owners = self.dims.tp, dict[str, int](), dict[Tensor, set[Cut]]()
+        size, units, owners = self.dims.tp, dict[str, int](), dict[Tensor, set[Placement]]()
         for prefix, parent in self.module.named_modules():
             for name, child in parent.named_children():
                 if self.styles.get(child) in (COLUMN, ROW):
-                    shape = zero3.shape_of(child.weight)
+                    shape = shape_of(child.weight)
                     unit = self.sections.get(child, 1) * getattr(parent, "head_dim", 1)
                     count, rest = divmod(shape[self.styles[child] == ROW], unit)
                     units[f"{prefix}.{name}".lstrip(".")] = 1 if rest else count
             for param in parent.parameters(recurse=False):
-                owners.setdefault(param, set()).add(self.cut(parent, param))
+                owners.setdefault(param, set()).add(self.placement(parent, param))
         if uneven := [f"{name} ({count})" for name, count in units.items() if count % size]:
             names = some(uneven, 3)
             nearest = self.dims.nearest_size(size, lambda n: all(count % n == 0 for count in units.values()))
@@ -97,13 +97,14 @@ class Plan:
         if tied := [name for name, param in self.module.named_parameters() if len(owners[param]) > 1]:
             yield f"parallel.tensor: {some(tied)} is tied to a layer that is divided otherwise. Leave both whole."
 
-    def cut(self, owner: nn.Module, param: Tensor) -> Cut:
-        style, shape = self.styles.get(owner), zero3.shape_of(param)
-        dimension = 0 if style in (COLUMN, HEAD) else 1 if style == ROW and len(shape) == 2 else None
-        return Cut(self.dims, shape, dimension, self.sections.get(owner, 1))
+    def placement(self, layer: nn.Module, param: Tensor) -> Placement:
+        style = self.styles.get(layer)
+        if style in (COLUMN, HEAD):
+            return Shard(0, self.sections.get(layer, 1))
+        return Shard(1) if style == ROW and len(shape_of(param)) == 2 else Replicate()
 
-    def cuts(self) -> dict[Tensor, Cut]:
-        return {param: self.cut(owner, param) for owner in self.module.modules() for param in owner.parameters(False)}
+    def placements(self) -> dict[Tensor, Placement]:
+        return {p: self.placement(layer, p) for layer in self.module.modules() for p in layer.parameters(recurse=False)}
 
     @property
     def layers(self) -> list[nn.Module]:

@@ -1,14 +1,12 @@
-"""Guards a parameter while its values are on other ranks.
+"""Guards a parameter while it is sharded.
 
-An empty tensor is in its place, on which a norm is 0 and an edit is lost. Under the guard, the user's code sees the
-true shape. Inside a step, a use gets what the parameter's `ds_on_use` gives. Between steps, element-wise work reaches
-this rank's slice, and anything else raises. The engine still sees the empty tensor, on which it counts.
+Its storage is then empty or partial, so a norm would be wrong and an edit lost. Under the guard, the user's code sees
+the full shape. Inside a step, a use gets what the record's `on_use` provides. Between steps, element-wise operations
+act on this rank's shard, and all others raise. The engine bypasses the guard: see `dszero.state.unguarded`.
 """
 
 import functools
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,12 +14,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dszero.state.gradients import set_gradient
+from dszero.state.params.record import record_of
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor, local_shard, refuse, require_same_form
+from dszero.state.unguarded import runs_unguarded, unguarded
 
-_DISPATCH = {"torch._tensor", "torch.overrides", "torch.functional", "torch.utils._device", __name__}
 _DATA: Any = Tensor.data
-_FOR_USERS = "deepspeed.moe.utils"
-"""It splits the user's parameter groups by size, which all ranks must do alike."""
 _ABOUT_SHAPE = {"shape", "ndim", "nbytes", "size", "dim", "numel", "nelement", "ndimension", "__len__"}
 _ABOUT_VALUES = {"data", "T", "mT", "H", "mH", "real"}
 _NOT_ABOUT_VALUES = {
@@ -41,7 +38,7 @@ def guard(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
     param.ds_status = param.ds_status
 
 
-def guard_as_absent(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
+def guard_as_sharded(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
     """For a parameter that has no status."""
     unguard(param)
     param.__class__ = _classes(param.__class__, slices)[1]
@@ -53,7 +50,7 @@ def unguard(param: Any) -> None:
 
 @functools.cache
 def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, type]:
-    class Present(base):
+    class Gathered(base):
         unguarded_class = base
 
         @property
@@ -63,13 +60,15 @@ def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, t
         @ds_status.setter
         def ds_status(self, status: Any) -> None:
             self.__dict__["ds_status"] = status
-            self.__class__ = Present if status.name == "AVAILABLE" and not vars(self).get("ds_is_piece") else Absent
+            self.__class__ = (
+                Gathered if status.name == "AVAILABLE" and not record_of(self).holds_model_shard else Sharded
+            )
 
         def _set_data(self, value: Tensor) -> None:
-            if _is_for_the_engine(sys._getframe(1)):
-                _DATA.__set__(self, value)
-            else:
+            if torch._C._is_torch_function_enabled():
                 _replace_data(self, self, value.data, slices)
+            else:
+                _DATA.__set__(self, value)
 
         data = property(_DATA.__get__, _set_data)
 
@@ -78,14 +77,12 @@ def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, t
             copy.__class__ = base
             return copy
 
-    class Absent(Present):
+    class Sharded(Gathered):
         data = _DATA
 
         @classmethod
         def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            with torch._C.DisableTorchFunctionSubclass():
-                if _is_for_the_engine(sys._getframe(1)):
-                    return func(*args, **(kwargs or {}))
+            with unguarded():
                 return _for_the_user(func, args, kwargs or {}, cls, slices)
 
         def __deepcopy__(self, memo: Any) -> None:
@@ -94,27 +91,12 @@ def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, t
         def __repr__(self) -> str:
             return f"Parameter of {slices(self)}"
 
-    return Present, Absent
+    return Gathered, Sharded
 
 
-def _is_for_the_engine(frame: FrameType | None) -> bool:
-    through_torch = False
-    while frame is not None:
-        name = frame.f_globals.get("__name__", "")
-        if name == "torch.nn.modules.module" and not through_torch:  # `to`, `state_dict` and their like.
-            return True
-        if name not in _DISPATCH:
-            if not name.startswith("torch."):
-                return (
-                    name.startswith(("deepspeed.", "dszero.state.", "dszero.zero.", "dszero.parallel."))
-                    and name != _FOR_USERS
-                )
-            through_torch = True
-        frame = frame.f_back
-    return True
-
-
-def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Callable[[Any], ShardedTensor]) -> Any:
+def _for_the_user(
+    func: Any, args: Any, kwargs: Any, sharded_class: type, slices: Callable[[Any], ShardedTensor]
+) -> Any:
     is_attribute = func.__name__ in ("__get__", "__set__")
     name = getattr(func.__self__, "__name__", "") if is_attribute else func.__name__
     if func.__name__ == "__set__" and name == "grad":
@@ -129,15 +111,14 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
     def sliced(param: Tensor) -> Tensor:
         if name == "backward":  # One of its `inputs`, which only get gradients.
             return param
-        on_use = None if name in _ABOUT_SHAPE or vars(param).get("ds_is_piece") else vars(param).get("ds_on_use")
-        if on_use and (present := on_use(param)) is not None:
-            return present
+        if name not in _ABOUT_SHAPE and (provided := _on_use(param)) is not None:
+            return provided
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
         if follows_gradient and param.requires_grad and torch.is_grad_enabled():
             refuse(name)
-        return with_aliases_noted(param, slices(param))
+        return record_of(param).for_user(slices(param))
 
-    given, kwargs = tree_map_only(absent, sliced, (args, kwargs))
+    given, kwargs = tree_map_only(sharded_class, sliced, (args, kwargs))
     if func.__name__ == "__set__" and name == "data":
         return _replace_data(args[0], given[0], given[1], slices)
     if func.__name__ == "__set__" and isinstance(given[0], ShardedTensor):
@@ -145,22 +126,19 @@ def _for_the_user(func: Any, args: Any, kwargs: Any, absent: type, slices: Calla
     return func(*given, **kwargs)
 
 
-def with_aliases_noted(param: Any, shard: ShardedTensor) -> ShardedTensor:
-    """For a shard that the user gets. It and its views keep their values through a later `param.data = x`."""
-    if shard.aliases is not (aliases := vars(param).setdefault("ds_aliases", [])):
-        shard.note_in(aliases)
-    return shard
-
-
 @torch.inference_mode(False)
 @torch.no_grad()
+@runs_unguarded
 def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[Any], ShardedTensor]) -> None:
     """`param.data = value`. The engine owns the shard's memory, so it is the earlier aliases that move."""
     require_same_form(target, value)
     shard = slices(param)
     storage, earlier = shard.local, shard.local.clone()
-    aliases = [reference() for reference in vars(param).pop("ds_aliases", ())]
-    for alias in (*aliases, vars(param).pop("ds_slices", None)):
+    record = record_of(param)
+    aliases = [*(reference() for reference in record.aliases), record.sharded]
+    record.aliases = []
+    record.sharded = None
+    for alias in aliases:
         if alias is not None and alias.local.data_ptr() == storage.data_ptr():
             alias.local, alias.aliases = earlier, None
     if not isinstance(target, ShardedTensor):
@@ -170,13 +148,19 @@ def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[A
     storage.copy_(local_shard(value, shard.split))
     if isinstance(value, ShardedTensor) and (value.split, value.device) == (shard.split, shard.device):
         value.local = storage
-        value.note_in(vars(param).setdefault("ds_aliases", []))
+        value.note_in(record.aliases)
 
 
 def gathered_for(operation: str, tensor: Any) -> Any:
     """For an operation that passes the guard by."""
     if not (is_guarded(tensor) and type(tensor).data is _DATA):
         return tensor
-    on_use = None if vars(tensor).get("ds_is_piece") else vars(tensor).get("ds_on_use")
-    present = on_use and on_use(tensor)
-    return refuse(operation) if present is None else present
+    provided = _on_use(tensor)
+    return refuse(operation) if provided is None else provided
+
+
+def _on_use(param: Tensor) -> Tensor | None:
+    record = record_of(param)
+    if record.on_use is None or record.holds_model_shard or record.is_being_saved:
+        return None
+    return record.on_use(param)

@@ -1,31 +1,46 @@
-"""The ways in which a weight can be missing from a rank: partitioned by ZeRO-3, divided, or on another stage."""
+"""Finds the module that manages a sharded parameter's storage, by the parameter's placements."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
 from dszero.state.params import model_parallel, pipeline_stage, zero3
+from dszero.state.params.record import record_of
 from dszero.state.sharded_tensor import ShardedTensor
-from dszero.state.spec import Cut, cut_of
+from dszero.state.unguarded import runs_unguarded
 
 
 class Owner(Protocol):
+    """What `zero3`, `model_parallel` and `pipeline_stage` each provide."""
+
     def slices(self, param: Any) -> ShardedTensor:
         """The weight's own storage."""
 
     def storages(self, param: Any) -> list[Tensor]:
-        """Every tensor that a new value of the weight must reach."""
+        """Every tensor that a new value of the weight must be written to."""
 
     def is_gathered(self, param: Any) -> bool: ...
 
     def all_gather(self, param: Any, holder: Hashable) -> None:
-        """Make the weight whole until `release`. Every rank must call this."""
+        """Puts the full weight in `param.data` until `release`. Every rank must call this."""
 
     def release(self, param: Any, holder: Hashable) -> None: ...
 
+    def unshard(self, param: Any) -> None:
+        """Turns the parameter into an ordinary one on the host. Every rank must call this."""
+
+    def for_state_dict(self, param: Any) -> Tensor | None:
+        """The entry for `state_dict`, or None where torch's own is right."""
+
+    def before_load(self, param: Any, value: Tensor) -> Tensor:
+        """Returns what `load_state_dict` should copy into the parameter."""
+
+    def after_load(self, param: Any) -> None: ...
+
 
 def owner_of(param: Tensor) -> Owner | None:
+    """None for a parameter that every rank holds in full."""
     if model_parallel.is_sharded(param):
         return model_parallel
     if zero3.is_partitioned(param):
@@ -33,39 +48,28 @@ def owner_of(param: Tensor) -> Owner | None:
     return pipeline_stage if pipeline_stage.is_placed(param) else None
 
 
+def has_sharded_weights(module: nn.Module) -> bool:
+    return any(map(owner_of, module.parameters()))
+
+
 def is_gathered(param: Tensor) -> bool:
     owner = owner_of(param)
     return owner is not None and owner.is_gathered(param)
 
 
+def is_complete(module: nn.Module) -> bool:
+    """Whether this rank has all of the module's weights at the moment, and so can run it alone."""
+    return all(map(is_gathered, filter(owner_of, module.parameters())))
+
+
+@runs_unguarded
 def stored(param: Tensor) -> Tensor:
-    """What this rank has in memory of the weight."""
+    """The part of the weight that this rank has in memory."""
     return zero3.slices(param) if zero3.is_partitioned(param) and not zero3.is_gathered(param) else param.data
 
 
 def follow_storage(module: nn.Module) -> None:
-    """After an engine has moved the slices, whose old memory `ds_slices` would keep alive."""
+    """Call after an engine has moved the shards. The records would keep their old memory alive."""
     for param in module.parameters():
-        if "ds_slices" in vars(param) and (owner := owner_of(param)):
+        if (owner := owner_of(param)) and record_of(param).sharded is not None:
             owner.slices(param)
-
-
-def divide(
-    module: nn.Module, cuts: Mapping[Tensor, Cut], may_stay_partitioned: bool, agree: Callable[[Tensor], None]
-) -> None:
-    """Leave each rank its pieces, one weight at a time. `agree` makes a whole one the same on all ranks."""
-    for param in module.parameters():
-        cut, is_partitioned = cuts.get(param), zero3.is_partitioned(param)
-        if cut_of(param) != cut or pipeline_stage.is_placed(param) or (is_partitioned and not may_stay_partitioned):
-            unshard(nn.ParameterList([param]))
-            if cut is not None:
-                agree(param)
-                model_parallel.place(param, cut)
-    model_parallel.protect(module)
-
-
-def unshard(module: nn.Module) -> None:
-    """Turn the module's parameters into ordinary ones on the host, one at a time. Every rank must call this."""
-    model_parallel.unshard(module)
-    zero3.unshard(module)
-    pipeline_stage.unshard(module)

@@ -1,142 +1,107 @@
-"""Parameters that lie on some stages of a pipeline only. They outlive an engine, so all that is known is on them.
+"""Parameters that only some stages of a pipeline hold.
 
-To the shard view such a weight is a `ShardedTensor`, of which the other stages hold nothing. So norms, checkpoints and
-callbacks cover the whole model on every rank.
+To the shard view, such a weight is a `ShardedTensor` whose shard is empty on the other stages. So norms, checkpoints
+and callbacks cover the full model on every rank.
 """
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from dszero.distributed.dims import ParallelDims
-from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.params import guard
-from dszero.state.params.zero3 import remove_state_hooks
+from dszero.state.params.record import drop_record, record_of, shape_of, spec_of
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor
-
-
-@dataclass
-class Home:
-    dims: ParallelDims
-    stages: Sequence[int]
-    """Those that use the weight. The first has its gradient and optimizer state, and the others have a copy."""
-    holders: set[Hashable] = field(default_factory=set)
-    slices: ShardedTensor | None = None
-
-    @property
-    def is_here(self) -> bool:
-        return self.dims.pp_rank in self.stages
-
-    @property
-    def is_owned(self) -> bool:
-        return self.dims.pp_rank == self.stages[0]
+from dszero.state.unguarded import runs_unguarded
 
 
 def is_placed(param: Tensor) -> bool:
-    return "ds_home" in vars(param)
+    spec = spec_of(param)
+    return spec is not None and "pp" in spec.placements
 
 
-def home_of(param: Tensor) -> Home:
-    return vars(param)["ds_home"]
+def is_local(param: Tensor) -> bool:
+    """Whether this rank's stage uses the weight."""
+    spec = record_of(param).spec
+    return spec.dims.pp_rank in spec.stages
 
 
-def place(param: Any, dims: ParallelDims, stages: Sequence[int]) -> None:
-    """Let go of a whole parameter, unless this rank runs one of `stages`."""
-    param.ds_shape, param.ds_home, param.grad = param.shape, Home(dims, stages), None
-    if param.ds_home.is_here:
+def is_owned(param: Tensor) -> bool:
+    """Whether this rank's stage has the weight's gradient and optimizer state."""
+    spec = record_of(param).spec
+    return spec.dims.pp_rank == spec.stages[0]
+
+
+@runs_unguarded
+def place(param: Any) -> None:
+    """Frees a full parameter, whose spec has been set, unless this rank's stage uses it."""
+    if is_local(param):
         param.data = param.data.contiguous()
     else:
-        _let_go(param)
+        param.data = param.new_empty(0)
+        guard.guard_as_sharded(param, slices)
 
 
-def _let_go(param: Any) -> None:
-    param.data = param.new_empty(0)
-    guard.guard_as_absent(param, slices)
-
-
-def _on_stage(param: Any, stage: int) -> ShardedTensor:
-    dims = param.ds_home.dims
-    split = FlatShardSpec.copied(param.ds_shape.numel(), dims.dp, stage * dims.dp)
-    if stage != dims.pp_rank:
-        return ShardedTensor(param.new_empty(0), split, param.ds_shape)
+@runs_unguarded
+def _storage_on(param: Any, stage: int) -> Tensor:
+    if stage != record_of(param).spec.dims.pp_rank:
+        return param.new_empty(0)
     if not param.is_contiguous():  # After `p.data = ...`.
         param.data = param.data.contiguous()
-    return ShardedTensor(param.data.view(-1), split, param.ds_shape)
+    return param.data.view(-1)
 
 
 def slices(param: Any) -> ShardedTensor:
-    """Always the same object, so that tied weights stay recognisable."""
-    home = home_of(param)
-    now = _on_stage(param, home.stages[0])
-    if home.slices is None or (home.slices.dtype, home.slices.device) != (now.dtype, now.device):
-        home.slices = now
-    home.slices.local = now.local
-    return home.slices
+    record = record_of(param)
+    first = record.spec.stages[0]
+    return record.as_sharded(_storage_on(param, first), record.spec.on_stage(first))
 
 
 def storages(param: Any) -> list[Tensor]:
-    return [param.data] if is_gathered(param) else [_on_stage(param, stage) for stage in home_of(param).stages]
+    if is_gathered(param):
+        return [param.data]
+    spec = record_of(param).spec
+    return [ShardedTensor(_storage_on(param, stage), spec.on_stage(stage), spec.shape) for stage in spec.stages]
 
 
 def is_gathered(param: Any) -> bool:
-    return bool(home_of(param).holders)
+    return bool(record_of(param).holders)
 
 
+@torch.inference_mode(False)
 def all_gather(param: Any, holder: Hashable) -> None:
-    home = home_of(param)
-    if not home.holders:
-        with torch.inference_mode(False):
-            value = full_tensor(slices(param))
-            if not home.is_here:
-                guard.unguard(param)
-                param.data = value.to(param.device)
-    home.holders.add(holder)
+    if not is_gathered(param):
+        value = full_tensor(slices(param))
+        if not is_local(param):
+            guard.unguard(param)
+            param.data = value.to(param.device)
+    record_of(param).holders.add(holder)
 
 
+@torch.inference_mode(False)
 def release(param: Any, holder: Hashable) -> None:
-    home = home_of(param)
-    home.holders.discard(holder)
-    if not home.holders and not home.is_here:
-        with torch.inference_mode(False):
-            _let_go(param)
+    record_of(param).holders.discard(holder)
+    if not is_gathered(param) and not is_local(param):
+        place(param)
 
 
-def unshard(module: nn.Module) -> None:
-    remove_state_hooks(module, _STATE_HOOKS)
-    for param in filter(is_placed, module.parameters()):
-        all_gather(param, None)
-        param.data = param.data.cpu()
-        for name in ("ds_home", "ds_shape", "ds_aliases"):
-            vars(param).pop(name, None)
+def unshard(param: Any) -> None:
+    all_gather(param, None)
+    param.data = param.data.cpu()
+    drop_record(param)
 
 
-def protect(module: nn.Module) -> None:
-    """Let `state_dict` and `load_state_dict` cover the whole model."""
-    remove_state_hooks(module, _STATE_HOOKS)
-    for owner in filter(_own, module.modules()):
-        owner._register_state_dict_hook(_show_slices)
-        owner._register_load_state_dict_pre_hook(_load_what_is_here, with_module=True)
+def for_state_dict(param: Any) -> Tensor | None:
+    return None if is_gathered(param) else record_of(param).for_user(slices(param))
 
 
-def _own(module: nn.Module) -> dict[str, Any]:
-    return {name: p for name, p in module._parameters.items() if p is not None and is_placed(p)}
+def before_load(param: Any, value: Tensor) -> Tensor:
+    value = full_tensor(value)
+    if is_local(param) or is_gathered(param) or value.shape != shape_of(param):
+        return value
+    return slices(param)  # It is empty here, so nothing is read.
 
 
-def _show_slices(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    for name, param in _own(module).items():
-        if prefix + name in state and not is_gathered(param):
-            state[prefix + name] = guard.with_aliases_noted(param, slices(param))
-
-
-def _load_what_is_here(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    for name, param in _own(module).items():
-        if isinstance(value := state.get(prefix + name), Tensor):
-            value = full_tensor(value)
-            is_wanted = home_of(param).is_here or is_gathered(param) or value.shape != param.ds_shape
-            state[prefix + name] = value if is_wanted else param.new_empty(0)
-
-
-_STATE_HOOKS = (_show_slices, _load_what_is_here)
+def after_load(param: Any) -> None:
+    pass

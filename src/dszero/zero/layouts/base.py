@@ -1,34 +1,20 @@
 """What every storage layout tells about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dszero.distributed.order import CollectiveOrder
-from dszero.state.flat_shard import FlatShardSpec
-from dszero.state.sharded_tensor import ShardedTensor
+from dszero.state.masters import MasterShard, merge_edits
+from dszero.state.optimizer_state import State
 
 _PART = 2**22
-
-
-@dataclass(frozen=True)
-class Shard:
-    """This rank's share of one parameter that trains."""
-
-    split: FlatShardSpec | None
-    """None where every rank holds all of it."""
-    shape: torch.Size
-    master: Tensor
-    """The fp32 weights that the optimizer steps here: a flat slice, or the whole."""
-
-    def wrap(self, local: Tensor) -> Tensor:
-        """A tensor of the parameter's shape, from this rank's share of it."""
-        return local if self.split is None else ShardedTensor(local, self.split, self.shape)
+StateOf = Callable[[Tensor], State]
+"""The optimizer's state for a parameter."""
 
 
 class Layout(ABC):
@@ -39,22 +25,21 @@ class Layout(ABC):
     each backward, and has the engine's step run without any.
     """
 
-    partitions_state: ClassVar[bool] = True
     reuses_gradient_memory: bool = False
     can_defer: bool = False
     """Whether gradients can stay local and unreduced until a later backward."""
-    lockstep: CollectiveOrder | None = None
-    """Of a layout that communicates inside a step, and ends each step in it."""
+    overwrites_gradients: bool = False
+    """Whether each backward overwrites the memory of the earlier gradients, without adding to it."""
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         self.engine = engine
-        self.shards: dict[Tensor, Shard] = {}
+        self.patches = ExitStack()
+        self.shards: dict[Tensor, MasterShard] = {}
         self.copies: list[tuple[Tensor, Tensor]] = []
         """Each fp32 master that has storage of its own, with the half-precision weights that are made from it."""
 
-    @classmethod  # noqa: B027
-    def prepare(cls, deepspeed: Any, root: nn.Module, config: dict[str, Any], device: torch.device) -> None:
-        """Runs before `deepspeed.initialize`."""
+    def check_order(self, order: CollectiveOrder) -> None:  # noqa: B027
+        """A layout that communicates inside a step reports each of its collectives to `order`."""
 
     @abstractmethod
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -103,7 +88,7 @@ class Layout(ABC):
             )
         ]
 
-    def step(self) -> None:
+    def step(self, state_of: StateOf) -> None:
         self.engine.step()
 
     def keep_for_backward(self, param: Tensor) -> None:  # noqa: B027
@@ -123,26 +108,6 @@ class Layout(ABC):
         """Take off the module what the engine has left on it."""
 
 
-def merge_edits(master: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """The master, but with the weight's value wherever that is no longer the master's rounding.
-
-    An edit through `.data` leaves no version mark, so comparing is the only way to see it.
-    """
-    return torch.where(master.to(weight.dtype) == weight, master, weight, out=out)
-
-
 def _has_same_bits(first: Tensor, second: Tensor) -> bool:
     """Of two tensors in half precision, of which it overwrites the first. `torch.equal` is not vectorised."""
     return first.itemsize == 2 and not first.view(torch.int16).bitwise_xor_(second.view(torch.int16)).count_nonzero()
-
-
-def leave_loss_scaling_to_us(zero: Any) -> None:
-    """Gradients are unscaled as they leave the engine, so that hooks and clipping see their true size."""
-    from deepspeed.runtime.fp16.loss_scaler import LossScaler
-
-    zero.loss_scaler, zero.dynamic_loss_scale = LossScaler(scale=1.0), False
-
-
-def drop_attributes(owner: Any, names: Collection[str], prefix: str | tuple[()] = ()) -> None:
-    for name in [name for name in vars(owner) if name in names or name.startswith(prefix)]:
-        delattr(owner, name)

@@ -7,23 +7,24 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import override
 
-from dszero.distributed.dims import MODEL_PARALLEL
-from dszero.parallel.expert.plan import is_listed
-from dszero.state.spec import cut_of
-from dszero.zero.layouts.base import Layout, Shard
+from dszero.distributed.dims import ParallelDims
+from dszero.state.masters import MasterShard
+from dszero.state.params.record import record_of
+from dszero.utils.modules import is_deepspeed_experts
+from dszero.zero.layouts.base import Layout, StateOf
 from dszero.zero.patches.experts import is_expert
 
 
-def counterparts(module: nn.Module) -> dict[Tensor, Tensor]:
+def counterparts(module: nn.Module, dims: ParallelDims) -> dict[Tensor, Tensor]:
     """For each weight of an expert, that which has its place among this rank's experts."""
     found: dict[Tensor, Tensor] = {}
     layer: Any
-    for layer in filter(is_listed, module.modules()):
+    for layer in filter(is_deepspeed_experts, module.modules()):
         experts = [list(expert.parameters()) for expert in layer.deepspeed_experts]
-        if cut := next(map(cut_of, filter(is_expert, layer.parameters())), None):
-            count = len(experts) // cut.dims.ep
+        if any(map(is_expert, layer.parameters())):
+            count = len(experts) // dims.ep
             for index, weights in enumerate(experts):
-                found |= zip(weights, experts[cut.dims.index(*MODEL_PARALLEL) * count + index % count], strict=True)
+                found |= zip(weights, experts[dims.index("ep") * count + index % count], strict=True)
     return found
 
 
@@ -35,6 +36,8 @@ class ExpertLayout(Layout):
         super().__init__(inner.engine, params)
         self.inner, self._counterparts = inner, counterparts
         self.can_defer, self.reuses_gradient_memory = inner.can_defer, inner.reuses_gradient_memory
+        self.overwrites_gradients = inner.overwrites_gradients
+        self.patches = inner.patches
         self._in_place_of: dict[Tensor, list[Tensor]] = {own: [] for own in inner.shards}
         for param in params:
             self._in_place_of[own := self._own(param)].append(param)
@@ -81,14 +84,15 @@ class ExpertLayout(Layout):
         self.inner.follow_edits()
 
     @override
-    def step(self) -> None:
-        self.inner.step()
+    def step(self, state_of: StateOf) -> None:
+        self.inner.step(state_of)
 
     @override
     def after_destroy(self) -> None:
         self.inner.after_destroy()
 
 
-def _elsewhere(param: Any, like: Shard) -> Shard:
+def _elsewhere(param: Any, like: MasterShard) -> MasterShard:
     assert like.split is not None
-    return Shard(dataclasses.replace(like.split, owner=param.ds_cut.home), like.shape, like.master.new_empty(0))
+    split = dataclasses.replace(like.split, owner=record_of(param).spec.without_zero.owner)
+    return MasterShard(split, like.shape, like.master.new_empty(0))

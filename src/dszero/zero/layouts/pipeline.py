@@ -11,9 +11,11 @@ from typing_extensions import override
 from dszero.distributed import ranks
 from dszero.distributed.dims import ParallelDims
 from dszero.state.flat_shard import FlatShardSpec
-from dszero.state.params.pipeline_stage import home_of, slices
-from dszero.state.params.zero3 import shape_of
-from dszero.zero.layouts.base import Layout, Shard, drop_attributes
+from dszero.state.masters import MasterShard
+from dszero.state.params import pipeline_stage
+from dszero.state.params.record import record_of, shape_of
+from dszero.utils.patching import drop_attributes
+from dszero.zero.layouts.base import Layout, StateOf
 
 
 class PipelineLayout(Layout):
@@ -28,21 +30,24 @@ class PipelineLayout(Layout):
     def __init__(self, engine: Any, params: Sequence[nn.Parameter], inner: Layout, dims: ParallelDims) -> None:
         super().__init__(engine, params)
         self.inner, self._dims = inner, dims
+        self.patches = inner.patches
         own = {index: inner.shards[param].split for index, param in enumerate(params) if param in inner.shards}
         splits = {index: split for each in ranks.all_gather_object(own) for index, split in each.items()}
         for index, param in enumerate(params):
-            self.shards[param] = self._shard(param, splits[index] or slices(param).split)
-        tied = {param: home_of(param).stages for param in params if len(home_of(param).stages) > 1}
+            self.shards[param] = self._shard(param, splits[index] or pipeline_stage.slices(param).split)
+        tied = {param: record_of(param).spec.stages for param in params if len(record_of(param).spec.stages) > 1}
         groups = {param: dims.group_of_stages(stages) for param, stages in tied.items()}
-        self._ties: dict[Tensor, dist.ProcessGroup] = {p: group for p, group in groups.items() if home_of(p).is_here}
+        self._ties: dict[Tensor, dist.ProcessGroup] = {
+            p: group for p, group in groups.items() if pipeline_stage.is_local(p)
+        }
 
-    def _shard(self, param: Tensor, split: FlatShardSpec) -> Shard:
+    def _shard(self, param: Tensor, split: FlatShardSpec) -> MasterShard:
         own = self.inner.shards.get(param)
         master = own.master.data.view(-1) if own else param.new_empty(0, dtype=torch.float32)
-        return Shard(split, shape_of(param), master)
+        return MasterShard(split, shape_of(param), master)
 
     def _owner(self, param: Tensor) -> int:
-        return self._dims.rank_of_stage(home_of(param).stages[0])
+        return self._dims.rank_of_stage(record_of(param).spec.stages[0])
 
     @override
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -57,7 +62,7 @@ class PipelineLayout(Layout):
         for param in filter(self._ties.__contains__, used):
             gradient = torch.zeros_like(param) if param.grad is None else param.grad.contiguous()
             dist.reduce(gradient, self._owner(param), group=self._ties[param])
-            param.grad = gradient if home_of(param).is_owned else None
+            param.grad = gradient if pipeline_stage.is_owned(param) else None
 
     @override
     def include(self, param: Tensor) -> None:
@@ -74,21 +79,17 @@ class PipelineLayout(Layout):
         self.inner.follow_edits()
         for param, own in self.inner.shards.items():
             if own.master is param and param in self.shards:  # `p.data = ...` may have given it other storage.
-                self.shards[param] = self._shard(param, slices(param).split)
+                self.shards[param] = self._shard(param, pipeline_stage.slices(param).split)
 
     @override
-    def step(self) -> None:
-        self.inner.step()
+    def step(self, state_of: StateOf) -> None:
+        self.inner.step(state_of)
         for param, group in self._ties.items():
             param.data = param.data.contiguous()
             dist.broadcast(param.data, self._owner(param), group)
 
     @override
     def after_destroy(self) -> None:
-        from deepspeed.runtime.pipe import p2p
-        from deepspeed.utils import groups
-
         self.inner.after_destroy()
         for param in self.inner.shards:
             drop_attributes(param, {"ds_pipe_replicated"})
-        groups.mpu = p2p._grid = None  # The next engine would take this pipeline's groups for its own.

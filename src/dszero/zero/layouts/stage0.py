@@ -1,6 +1,5 @@
 """Stage 0: every rank holds everything."""
 
-import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,29 +8,29 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.config.resolve import bucket_size
+from dszero.state.masters import MasterShard
 from dszero.state.params import model_parallel
-from dszero.state.params.zero3 import shape_of
-from dszero.state.spec import split_of_piece
-from dszero.zero.layouts.base import Layout, Shard
+from dszero.state.params.record import record_of, shape_of
+from dszero.zero.layouts.base import Layout, StateOf
+from dszero.zero.patches import reduction
 
 
 class Stage0Layout(Layout):
-    partitions_state = False
     can_defer = True
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
-        # At this stage alone the engine refuses a backward that it did not start, which the module's hook does.
-        engine._support_torch_style_backward = True
-        # It would flatten up to 500 million elements of gradient at once.
         bucket = bucket_size(sum(param.numel() for param in params))
-        engine.allreduce_gradients = functools.partial(engine.allreduce_gradients, bucket_size=bucket)
+        self.patches.enter_context(reduction.external_backward_at_stage_0(engine))
+        self.patches.enter_context(reduction.small_buckets_at_stage_0(engine, bucket))
         for param in params:
             master = param if param.dtype == torch.float32 else param.detach().float()
             if model_parallel.is_sharded(param):
-                self.shards[param] = Shard(split_of_piece(param), shape_of(param), master.data.view(-1))
+                self.shards[param] = MasterShard(
+                    record_of(param).spec.without_zero, shape_of(param), master.data.view(-1)
+                )
             else:
-                self.shards[param] = Shard(None, param.shape, master)
+                self.shards[param] = MasterShard(None, param.shape, master)
 
     @override
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -53,7 +52,7 @@ class Stage0Layout(Layout):
         super().follow_edits()
 
     @override
-    def step(self) -> None:
-        super().step()
+    def step(self, state_of: StateOf) -> None:
+        super().step(state_of)
         for master, weight in self.copies:
             weight.copy_(master)

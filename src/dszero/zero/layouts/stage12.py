@@ -1,6 +1,5 @@
 """Stages 1 and 2: the weights lie whole in a flat buffer, the experts in another. Each rank steps an equal part."""
 
-import functools
 from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -8,24 +7,17 @@ from typing import Any
 from torch import Tensor, nn
 from typing_extensions import override
 
-from dszero.distributed import gloo, ranks
+from dszero.distributed import ranks
 from dszero.state.flat_shard import FlatShardSpec
-from dszero.state.params.zero3 import shape_of
-from dszero.state.spec import cut_of, spread
+from dszero.state.masters import MasterShard
+from dszero.state.params.record import model_spec_of, shape_of
+from dszero.state.unguarded import runs_unguarded
+from dszero.utils.patching import drop_attributes
 from dszero.utils.recycling import Recycler
-from dszero.zero.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
+from dszero.zero.layouts.base import Layout, StateOf
 from dszero.zero.layouts.gradient_order import GradientOrder
+from dszero.zero.patches import reduction
 from dszero.zero.patches.experts import is_expert
-
-_LEFT_ON_PARAMETERS = {
-    "_dp_group", "_hp_mapping", "_index_in_param_group", "get_full_hp_grad", "get_full_hp_param", "grad_accum",
-    "load_hp_checkpoint_state", "param_idx_in_group", "set_full_hp_grad", "set_full_hp_param", "__getstate__",
-}  # fmt: skip
-
-
-def _users_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
-    """For a pickle of a parameter, which could not hold the engine's process group."""
-    return {name: value for name, value in attributes.items() if name not in _LEFT_ON_PARAMETERS}
 
 
 class Stage12Layout(Layout):
@@ -38,13 +30,11 @@ class Stage12Layout(Layout):
             self._ordering = GradientOrder(
                 params, zero.reduce_bucket_size, self._send, any(map(is_expert, engine.module.parameters()))
             )
-            zero.process_gradients = self._on_arrival
-        leave_loss_scaling_to_us(zero)
-        zero.check_grad_overflow = False
-        zero.allreduce_and_scatter = functools.partial(gloo.average_in_place, zero.allreduce_and_scatter)
-        # The engine's hooks stay idle in a backward that is not the Trainer's, such as one for a saliency map.
-        zero._coalesce_grad_reduction = True
-        zero.unregister_grad_acc_post_hooks()
+            self.patches.enter_context(reduction.ordered_reduction(zero, self._on_arrival))
+        self.patches.enter_context(reduction.external_loss_scale(zero))
+        self.patches.enter_context(reduction.reduction_in_place(zero))
+        self.patches.enter_context(reduction.idle_gradient_hooks(zero))
+        self.patches.enter_context(reduction.picklable_parameters(p for p in params if not model_spec_of(p)))
 
         masters = zero.single_partition_of_fp32_groups
         self._members = dict(zip(masters, zero.bit16_groups, strict=True))
@@ -54,25 +44,25 @@ class Stage12Layout(Layout):
         size = sum(param.numel() for members in zero.params_in_partition for param in members)
         recycles = params[0].is_cpu and not zero.cpu_offload and zero.contiguous_gradients
         self._recycler = Recycler(size, zero.dtype, params[0].device) if recycles else None
-        self._homes = {param: param.data for param in self.shards}
-        for param in (param for param in params if not cut_of(param)):
-            vars(param)["__getstate__"] = functools.partial(_users_attributes, vars(param))
+        self._in_flat_buffer = {param: param.data for param in self.shards}
         self._no_gradients = [SimpleNamespace(flat_partition=each.new_zeros(1).expand_as(each)) for each in masters]
 
-    def _shards_in(self, group: int) -> Iterator[tuple[Tensor, Shard]]:
+    def _shards_in(self, group: int) -> Iterator[tuple[Tensor, MasterShard]]:
         zero = self.zero
         place, members = zero.real_dp_process_group[group].rank(), zero.round_robin_bit16_groups[group]
         master, own = zero.single_partition_of_fp32_groups[group], zero.parallel_partitioned_bit16_groups[group][place]
         # In a pipeline, the buffer is dealt to the ranks of one stage.
-        first = 0 if cut_of(members[0]) else ranks.rank() - place
+        first = 0 if model_spec_of(members[0]) else ranks.rank() - place
         if master.dtype == own.dtype and not zero.cpu_offload:
             master.data = own.data  # No second copy, and an edit of the weights is an edit of the master.
             zero._link_all_hp_params()
         else:
             self.copies.append((master.data, own.data))
         for param, offset in zip(members, zero.round_robin_bit16_offsets[group], strict=True):
-            split = spread(param, FlatShardSpec(param.numel(), master.numel(), offset + first * master.numel()))
-            yield param, Shard(split, shape_of(param), master.data[split.in_partition(ranks.rank())])
+            split = FlatShardSpec(param.numel(), master.numel(), offset + first * master.numel())
+            if spec := model_spec_of(param):
+                split = spec.over_all_ranks(split)
+            yield param, MasterShard(split, shape_of(param), master.data[split.in_partition(ranks.rank())])
 
     @override
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -99,6 +89,7 @@ class Stage12Layout(Layout):
         self._process(param, self.group_of[param])
 
     @override
+    @runs_unguarded
     def before_exchange(self) -> None:
         if self._ordering and not self.zero._coalesce_grad_reduction:
             self._ordering.pace()
@@ -135,19 +126,19 @@ class Stage12Layout(Layout):
 
     @override
     def follow_edits(self) -> None:
-        for param, home in self._homes.items():
-            if param.data_ptr() != home.data_ptr():  # After `p.data = ...`, which the step would undo.
-                param.data = home.copy_(param.data)
+        for param, storage in self._in_flat_buffer.items():
+            if param.data_ptr() != storage.data_ptr():  # After `p.data = ...`, which the step would undo.
+                param.data = storage.copy_(param.data)
         super().follow_edits()
 
     @override
-    def step(self) -> None:
+    def step(self, state_of: StateOf) -> None:
         self.zero.averaged_gradients.update(enumerate(self._no_gradients))
-        super().step()
+        super().step(state_of)
 
     @override
     def after_destroy(self) -> None:
         self._recycler = None
         for param in self.shards:
-            drop_attributes(param, _LEFT_ON_PARAMETERS)
+            drop_attributes(param, reduction.LEFT_ON_PARAMETERS)
             param.data = param.data.clone()  # A view of the flat buffer would drag all of it into `torch.save`.

@@ -5,13 +5,21 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.distributed import ranks
-from dszero.state.params import guard, zero3
-from dszero.zero.layouts.base import Layout, Shard, drop_attributes, leave_loss_scaling_to_us
-from dszero.zero.mpu import ModelParallelUnit
+from dszero.distributed.dims import ParallelDims
+from dszero.distributed.order import CollectiveOrder
+from dszero.state.masters import MasterShard
+from dszero.state.params import guard, module_hooks, zero3
+from dszero.state.params.record import record_of, shape_of
+from dszero.state.unguarded import runs_unguarded
+from dszero.utils.patching import do_nothing, drop_attributes
+from dszero.zero.layouts.base import Layout
+from dszero.zero.mpu import mpu_for
+from dszero.zero.patches import reduction
 from dszero.zero.patches.experts import mark_for_partitioning
 from dszero.zero.patches.gathering import Gathering
 from dszero.zero.patches.leaf_modules import LeafReduction
@@ -27,84 +35,79 @@ _ADDED_TO_MODULES = {
 _SET_BY_USERS = {"_external_params", "_z3_leaf", "all_parameters", "ds_external_parameters"}
 
 
+def prepare(deepspeed: Any, root: nn.Module, config: dict[str, Any], dims: ParallelDims, device: torch.device) -> None:
+    """Call before `deepspeed.initialize`."""
+    for module in root.modules():  # A copy of another engine's module still has that engine's attributes.
+        drop_attributes(module, (_LEFT_ON_MODULES | _ADDED_TO_MODULES) - _SET_BY_USERS)
+    partition(deepspeed, root, config, dims, device)
+    if config["zero_optimization"].get("memory_efficient_linear", True):
+        deepspeed.zero.Init(config_dict_or_path=config, mpu=mpu_for(dims))._enable_mem_efficient_linear()
+
+
+@runs_unguarded
+def partition(
+    deepspeed: Any,
+    module: nn.Module,
+    config: dict[str, Any],
+    dims: ParallelDims,
+    device: torch.device,
+    synchronize: Callable[[Tensor], None] = do_nothing,
+) -> None:
+    """Partitions one parameter at a time. The engine would first move the full model to the device."""
+    is_offloaded = "offload_param" in config["zero_optimization"]
+    mpu = mpu_for(dims)
+    group = mpu.get_data_parallel_group() if mpu else dist.group.WORLD
+    init = deepspeed.zero.Init(config_dict_or_path=config, data_parallel_group=group, mpu=mpu)
+    param: Any
+    for param in module.parameters():
+        if not zero3.is_partitioned(param) and param.numel():
+            synchronize(param)
+            guard.unguard(param)
+            param.data = param.data.contiguous()
+            mark_for_partitioning(param)
+            init._convert_to_zero_parameters([param])
+        if zero3.is_partitioned(param):
+            param.ds_tensor.data = param.ds_tensor.data.to("cpu" if is_offloaded else device, param.dtype)
+            param.data = param.data.to(device)
+            param.ds_persist = False  # An earlier engine may have set it.
+            zero3.adopt(param).is_offloaded = is_offloaded
+    module_hooks.install(module)
+
+
 class Stage3Layout(Layout):
     reuses_gradient_memory = True
-
-    @classmethod
-    @override
-    def prepare(cls, deepspeed: Any, root: nn.Module, config: dict[str, Any], device: torch.device) -> None:
-        for module in root.modules():  # A copy of another engine's module has what that engine put on it.
-            drop_attributes(module, (_LEFT_ON_MODULES | _ADDED_TO_MODULES) - _SET_BY_USERS)
-        cls.partition(deepspeed, root, config, device)
-        if config["zero_optimization"].get("memory_efficient_linear", True):
-            deepspeed.zero.Init(
-                config_dict_or_path=config, mpu=ModelParallelUnit.of(root)
-            )._enable_mem_efficient_linear()
-
-    @staticmethod
-    def partition(
-        deepspeed: Any,
-        module: nn.Module,
-        config: dict[str, Any],
-        device: torch.device,
-        unshard: Callable[[Tensor], None] = lambda _: None,
-    ) -> None:
-        """One parameter at a time. The engine would first move the whole model to the device."""
-        unit, is_offloaded = ModelParallelUnit.of(module), "offload_param" in config["zero_optimization"]
-        group = unit and unit.get_data_parallel_group()
-        init = deepspeed.zero.Init(config_dict_or_path=config, data_parallel_group=group, mpu=unit)
-        param: Any
-        for param in module.parameters():
-            if not zero3.is_partitioned(param) and param.numel():
-                unshard(param)
-                guard.unguard(param)
-                param.data = param.data.contiguous()
-                mark_for_partitioning(param)
-                init._convert_to_zero_parameters([param])
-            if zero3.is_partitioned(param):
-                param.ds_tensor.data = param.ds_tensor.data.to("cpu" if is_offloaded else device, param.dtype)
-                param.data = param.data.to(device)
-                param.ds_persist, param.ds_is_offloaded = False, is_offloaded  # An earlier engine may have set them.
-        zero3.protect(module)
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
         self.zero = zero = engine.optimizer
         self.gathering = Gathering(engine.module, zero.parameter_offload if params else zero)
-        if not engine.is_deepcompile_enabled():  # Its graphs communicate by themselves, and it has its own check.
-            self.lockstep = self.gathering.keep_ranks_in_step(zero if params else None)
+        self.patches.enter_context(self.gathering.applied())
         if not params:
             return
-
-        self._mend_step()
-        self._leaves = None if engine.is_deepcompile_enabled() else LeafReduction(engine.module, zero)
+        self.patches.enter_context(reduction.external_loss_scale(zero))
+        self.patches.enter_context(reduction.stage_3_step_without_gradients(zero))
+        self.patches.enter_context(reduction.idle_gradient_hooks(zero))
+        self._leaves = None if engine.is_deepcompile_enabled() else LeafReduction(zero)
+        if self._leaves:
+            self.patches.enter_context(self._leaves.leaf_reduction(engine.module))
         self._members = dict(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True))
         self._gradients: dict[Tensor, Tensor] = {}
         for master, weight in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):
             if master.data_ptr() != weight.data_ptr():
                 self.copies.append((master.data, weight.data))
             for param in self._members[master]:
-                split = zero3.split_of(param)
+                split = record_of(param).spec.with_zero3
                 own, (_, offset, _) = split.in_partition(ranks.rank()), zero.grad_position[zero.get_param_id(param)]
-                self.shards[param] = Shard(split, zero3.shape_of(param), master.data[offset:][own])
+                self.shards[param] = MasterShard(split, shape_of(param), master.data[offset:][own])
                 self._gradients[param] = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[param.ds_id][
                     own
                 ]
 
-    def _mend_step(self) -> None:
-        """The gradients are in `p.grad`, so the engine's step has none to fill in, copy, measure or scale."""
-        zero = self.zero
-        leave_loss_scaling_to_us(zero)
-        for name in (
-            "_fill_missing_grad_partitions",
-            "_prepare_fp32_grad_for_sub_group",
-            "check_overflow",
-            "unscale_and_clip_grads",
-        ):
-            setattr(zero, name, lambda *_: None)
-        zero._get_norm_groups = lambda: [torch.zeros((), device="cpu")]
-        zero._coalesce_grad_reduction = True  # As in the flat layout.
-        zero.unregister_grad_acc_post_hooks()
+    @override
+    def check_order(self, order: CollectiveOrder) -> None:
+        if not self.engine.is_deepcompile_enabled():  # Its graphs all-gather without the engine's hooks.
+            order.is_active = True
+            self.patches.enter_context(self.gathering.checking(order, self.zero if self.shards else None))
 
     @override
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -124,10 +127,6 @@ class Stage3Layout(Layout):
     def has_gradient(self, param: Tensor) -> bool:
         """What an unused weight of a leaf module has are zeros, which wait in a bucket."""
         return super().has_gradient(param) and not (self._leaves and param in self._leaves.sent)
-
-    @override
-    def after_backward(self) -> None:
-        self.gathering.end_step()
 
     @override
     def include(self, param: Tensor) -> None:
@@ -155,7 +154,6 @@ class Stage3Layout(Layout):
 
     @override
     def after_evaluation_step(self) -> None:
-        self.gathering.end_step()
         self.gathering.settle()
 
     @override
@@ -179,13 +177,12 @@ class Stage3Layout(Layout):
     def after_destroy(self) -> None:
         from deepspeed.runtime.zero import linear, parameter_offload, partition_parameters
 
-        self.gathering.remove()
         modules = set(self.engine.module.modules())
         for module in modules:
             module._parameters = dict(dict.items(module._parameters))
             drop_attributes(module, _LEFT_ON_MODULES | _ADDED_TO_MODULES)
         for param in self._partitioned():
-            drop_attributes(param, {"_z3_optimizer", "ds_on_use", "ds_prefetches", "ds_z3_leaf_module"})
+            drop_attributes(param, {"_z3_optimizer", "ds_z3_leaf_module"})
         stack = parameter_offload.FWD_MODULE_STACK  # An exception in a forward leaves its modules here.
         stack[:] = [module for module in stack if module not in modules]
         if torch.nn.functional.linear is linear.zero3_linear_wrap and not stack:

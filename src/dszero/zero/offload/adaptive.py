@@ -1,11 +1,13 @@
 """Keeps as much of the optimizer's state on the device as the peak of a step leaves room for."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from dszero.config.memory import format_bytes
 from dszero.state.host_copies import HostCopy, by_storage
 
 
@@ -78,6 +80,12 @@ class AdaptiveOffload:
             self._surge = max(self._surge, torch.cuda.max_memory_allocated(self._device) - self._at_start)
             self._is_measuring = not self.will_step
         self.peak = max(self.peak, self._at_start - self._resident + self._surge)
+        if 0 < self.budget < self.peak:
+            warnings.warn(  # Not an error, since the other ranks may be within the budget.
+                f"offload.budget={format_bytes(self.budget)} cannot be met: with all state moved out, a step takes "
+                f"{format_bytes(self.peak)}. Raise it, or use a smaller batch or activation checkpointing.",
+                stacklevel=1,
+            )
 
     def recall(self) -> None:
         """Have all state on the device, for what the current stream does next."""

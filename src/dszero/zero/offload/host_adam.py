@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
+from dszero.state.optimizer_state import State
 from dszero.zero.native import BuildError, load_op
-from dszero.zero.optim.proxy import State
 
 
 def why_not(optimizer: Optimizer, device: torch.device) -> str | None:

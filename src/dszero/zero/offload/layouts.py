@@ -1,7 +1,7 @@
 """The flat and the partitioned layout, where the engine keeps parts of them on the host."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,30 +9,29 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.distributed import ranks
+from dszero.state.masters import merge_edits
+from dszero.state.params.record import record_of
+from dszero.state.sharded_tensor import ShardedTensor
 from dszero.utils.checksum import checksum
-from dszero.zero.layouts import Stage3Layout, Stage12Layout
-from dszero.zero.layouts.base import merge_edits
+from dszero.zero.layouts.base import StateOf
+from dszero.zero.layouts.stage3 import Stage3Layout
+from dszero.zero.layouts.stage12 import Stage12Layout
 from dszero.zero.offload.swap import SMALLEST_BYTES, Loan, Swap
+from dszero.zero.patches import offload as patches
 
 
 class OffloadedStage12Layout(Stage12Layout):
     """The engine copies each reduced gradient to an fp32 buffer on the host, and overwrites it in each backward."""
 
     reuses_gradient_memory = True
+    overwrites_gradients = True
     _after_step: Tensor | None = None
     """The checksum of each part of the weights on a device."""
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
         zero = self.zero
-        zero.compute_grad_norm = False  # Its config refuses that, but we clip on the shards.
-        for name in (
-            "set_norm_for_param_grad_in_gpu",
-            "update_offload_overflow_tracker_for_param_grad",
-            "unscale_and_clip_grads",
-            "reset_cpu_buffers",
-        ):
-            setattr(zero, name, lambda *_: None)
+        self.patches.enter_context(patches.no_offloaded_norms(zero))
         buffers = {param: zero.single_partition_of_fp32_groups[group].grad for param, group in self.group_of.items()}
         splits = {param: shard.split for param, shard in self.shards.items() if shard.split}
         self._gradients = {param: buffers[param][split.in_partition(ranks.rank())] for param, split in splits.items()}
@@ -49,8 +48,8 @@ class OffloadedStage12Layout(Stage12Layout):
         return {param: self._gradients[param] for param in params}
 
     @override
-    def step(self) -> None:
-        super().step()
+    def step(self, state_of: StateOf) -> None:
+        super().step(state_of)
         if self.engine.device.type != "cpu":
             self._after_step = self._checksums()
 
@@ -72,22 +71,27 @@ class OffloadedStage3Layout(Stage3Layout):
     swap: Swap | None = None
     swaps_masters = False
     """Else they may be the weights themselves, whose sub-groups share pages, and so cannot be borrowed in turn."""
-    state_of: Callable[[Tensor], list[Tensor]]
-    """The optimizer's tensors for a parameter, if they are to lie on disk."""
+    _state_of: StateOf
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
         self.copies, self._loans = [], dict[int, Loan]()
         if params:
-            self.zero._offload_grad_partition_at_boundary = lambda *_: None  # A second copy, for its own step.
-            self.zero._prepare_sub_group, self.zero._release_sub_group = self._before_sub_group, self._after_sub_group
+            swapping = patches.own_sub_group_swapping(self.zero, self._before_sub_group, self._after_sub_group)
+            self.patches.enter_context(swapping)
+
+    def _on_disk(self, param: Tensor) -> list[Tensor]:
+        """The tensors of the parameter's optimizer state that belong in files."""
+        state = self._state_of(param).values() if self.swaps_masters else ()
+        return [value.local for value in state if isinstance(value, ShardedTensor)]
 
     def swap_weights(self, swap: Swap) -> None:
         reader = _WeightReader(swap)
         for param in self._partitioned():
             swap.adopt(param.ds_tensor)
             if param.ds_tensor.nbytes >= SMALLEST_BYTES:
-                param.ds_at_rest, param.nvme_swapper = param.ds_tensor.data, reader
+                record_of(param).on_disk = param.ds_tensor.data
+                param.nvme_swapper = reader
                 param.ds_tensor.final_location = "nvme"
                 reader.remove_partition_and_release_buffers([param])
 
@@ -110,20 +114,21 @@ class OffloadedStage3Layout(Stage3Layout):
     def _borrow(self, index: int) -> Loan:
         assert self.swap is not None
         master, params = self.zero.fp32_partitioned_groups_flat[index], self.zero.fp16_groups[index]
-        views = [tensor for param in params for tensor in (self.shards[param].master, *self.state_of(param))]
+        views = [tensor for param in params for tensor in (self.shards[param].master, *self._on_disk(param))]
         return self._loans.setdefault(index, self.swap.borrow([master, *views] * self.swaps_masters))
 
     def _after_sub_group(self, index: int, _: Any) -> None:
         if self.swap is not None:
             self._loans.pop(index).give_back(changed=True)
-            for tensor in (tensor for param in self.zero.fp16_groups[index] for tensor in self.state_of(param)):
+            for tensor in (tensor for param in self.zero.fp16_groups[index] for tensor in self._on_disk(param)):
                 self.swap.adopt(tensor)
             self.swap.let_go([self.zero.fp16_partitioned_groups_flat[index]])
 
     @override
-    def step(self) -> None:
+    def step(self, state_of: StateOf) -> None:
+        self._state_of = state_of
         try:
-            super().step()
+            super().step(state_of)
         finally:
             while self._loans:
                 self._loans.popitem()[1].give_back(changed=False)
@@ -135,9 +140,10 @@ class OffloadedStage3Layout(Stage3Layout):
     def before_destroy(self, healthy: bool) -> None:
         super().before_destroy(healthy)
         for param in self._partitioned():
-            if "ds_at_rest" in vars(param):
+            if (record := record_of(param)).on_disk is not None:
                 slices = param.ds_tensor
-                slices.data, slices.status = vars(param).pop("ds_at_rest"), type(slices.status).AVAILABLE
+                slices.data, slices.status = record.on_disk, type(slices.status).AVAILABLE
+                record.on_disk = None
                 slices.final_location = param.nvme_swapper = None
 
 
@@ -154,4 +160,7 @@ class _WeightReader:
 
     def remove_partition_and_release_buffers(self, params: list[Any]) -> None:
         for param in params:
-            param.ds_tensor.data, param.ds_tensor.status = param.ds_at_rest, type(param.ds_tensor.status).NOT_AVAILABLE
+            param.ds_tensor.data, param.ds_tensor.status = (
+                record_of(param).on_disk,
+                type(param.ds_tensor.status).NOT_AVAILABLE,
+            )

@@ -1,28 +1,44 @@
-"""What one run needs to keep state on the host or on disk."""
+"""Where a run keeps its state: on the device, on the host or on disk. It serves every engine of that run."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
-from torch import nn
+from lightning_utilities.core.rank_zero import rank_zero_info
+from torch import Tensor
 from torch.optim import Optimizer
 
-from dszero.config.settings import Settings
 from dszero.distributed import ranks
+from dszero.state.optimizer_state import State
+from dszero.state.sharded_tensor import local
+from dszero.utils.patching import Changes, reversible
+from dszero.zero.layouts.base import Layout
 from dszero.zero.native import BuildError, load_op
 from dszero.zero.offload import host_adam
-from dszero.zero.offload.engine import OffloadedEngine
+from dszero.zero.offload.adaptive import AdaptiveOffload
+from dszero.zero.offload.layouts import OffloadedStage3Layout
 from dszero.zero.offload.swap import Swap, folder_problem
+from dszero.zero.patches import offload as patches
+from dszero_configs.schema import OffloadConfig
 
 
-class Offloading:
-    def __init__(self, settings: Settings, device: torch.device) -> None:
-        self._settings, self._config, self._device = settings, settings.offload, device
+class Offload:
+    """DeepSpeed sees disk state as host state, whose tensors dszero backs with files."""
+
+    def __init__(self, config: OffloadConfig, device: torch.device) -> None:
+        self._config = config
+        self._device = device
         self._swap: Swap | None = None
-        self._is_host_adam: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+        self._uses_host_adam: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+        self._steps_on_host = config.optimizer in ("cpu", "nvme")
+        self.is_static = self._steps_on_host or config.parameters != "none"
+        """Whether any state is permanently off the device."""
+        self.state_device = torch.device("cpu") if self._steps_on_host else device
+        """Where reduced gradients, masters and optimizer state lie."""
+        self.adaptive: AdaptiveOffload | None = None
 
     def problems(self, disk_bytes: int) -> Iterator[str]:
         """`disk_bytes` is what the ranks of this node will swap."""
@@ -36,25 +52,71 @@ class Offloading:
         except BuildError as error:
             yield f"offload to 'nvme' needs DeepSpeed's asynchronous I/O, and {error}. Or offload to 'cpu'."
 
-    def new_engine(
-        self, module: nn.Module, params: list[nn.Parameter], config: dict[str, Any], fp32_gradients: bool
-    ) -> OffloadedEngine:
-        on_disk = self._config.parameters == "nvme" or (params and self._config.optimizer == "nvme")
-        if self._swap is None and self._config.nvme_path is not None and on_disk:
-            aio, root = load_op("AsyncIOBuilder", self._device), Path(self._config.nvme_path).expanduser()
+    @reversible
+    def starting(self, deepspeed: Any, config: dict[str, Any], trains: bool) -> Changes:
+        """The scope of `deepspeed.initialize`."""
+        swaps_optimizer = self._config.optimizer == "nvme"
+        swaps_weights = self._config.parameters == "nvme"
+        if (
+            self._swap is None
+            and self._config.nvme_path is not None
+            and (swaps_weights or (trains and swaps_optimizer))
+        ):
+            aio = load_op("AsyncIOBuilder", self._device)
+            root = Path(self._config.nvme_path).expanduser()
             self._swap = Swap(root, aio, config.get("aio", {}), pinned=self._device.type == "cuda")
-        return OffloadedEngine(module, params, config, self._device, fp32_gradients, self._config, self._swap)
+        stage3 = deepspeed.runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3
+        if self.is_static:
+            yield patches.no_fp32_gradient_buffers(stage3)
+        if (swap := self._swap) is not None:
+            master = functools.partial(_master_in_a_file, swap) if swaps_optimizer else None
+            yield patches.file_backed_state(
+                stage3, master, (lambda zero: _weights_in_a_file(swap, zero)) if swaps_weights else None
+            )
 
-    def choose_kernels(self, engine: OffloadedEngine, optimizers: Iterable[Optimizer]) -> None:
-        for optimizer in optimizers if self._config.optimizer != "none" else ():
-            if optimizer not in self._is_host_adam:
+    def attach(self, layout: Layout) -> None:
+        if self._swap and isinstance(layout, OffloadedStage3Layout):
+            layout.swap = self._swap
+            layout.swaps_masters = self._config.optimizer == "nvme"
+            if self._config.parameters == "nvme":
+                layout.swap_weights(self._swap)
+
+    def store(self, state: State) -> None:
+        """Moves one parameter's optimizer state, which is on `state_device`, to disk if it belongs there."""
+        if self._swap is not None and self._config.optimizer == "nvme":
+            for tensor in map(local, state.values()):
+                if type(tensor) is Tensor and tensor.is_contiguous():
+                    self._swap.adopt(tensor)
+
+    def choose_kernels(self, optimizers: Iterable[Optimizer]) -> None:
+        """Decides which optimizers run as `DeepSpeedCPUAdam`. Every rank must call this."""
+        for optimizer in optimizers if self._steps_on_host else ():
+            if optimizer not in self._uses_host_adam:
                 reason = next(filter(None, ranks.all_gather_object(host_adam.why_not(optimizer, self._device))), None)
                 how = f"as it is: {reason}" if reason else "as DeepSpeedCPUAdam"
                 rank_zero_info(f"dszero: {type(optimizer).__name__} runs on the host {how}")
-                self._is_host_adam[optimizer] = reason is None
-        engine.on_host_adam = [optimizer for optimizer, is_one in self._is_host_adam.items() if is_one]
+                self._uses_host_adam[optimizer] = reason is None
+
+    def kernel_for(self, optimizer: Optimizer, groups: list[dict[str, Any]]) -> host_adam.HostAdam | None:
+        return self._host_adam if self._uses_host_adam.get(optimizer) and host_adam.HostAdam.takes(groups) else None
+
+    @functools.cached_property
+    def _host_adam(self) -> host_adam.HostAdam:
+        return host_adam.HostAdam()
 
     def close(self) -> None:
         """State that still lies in the files stays valid: it is mapped, so the kernel keeps it until it is freed."""
         if self._swap is not None:
             self._swap.close()
+
+
+def _master_in_a_file(swap: Swap, weights: Tensor, _: Any) -> Tensor:
+    master = swap.empty(weights.numel(), torch.float32).copy_(weights)
+    swap.let_go([master, weights])
+    return master.detach()
+
+
+def _weights_in_a_file(swap: Swap, zero: Any) -> None:
+    for group in zero.trainable_param_groups:
+        size = sum(param.partition_numel() for param in group["params"])
+        zero.param_groups_fp16_flat_cpu_memory.append(swap.empty(size, zero.dtype))

@@ -11,11 +11,17 @@ from torch.utils._pytree import tree_leaves
 
 from dszero.state.gradients import parameters_of, set_gradient
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor
+from dszero.state.unguarded import runs_unguarded, unguarded
 from dszero.state.view import ShardView
+from dszero.zero.engine import Engine
 
 
 def step_replicated(
-    view: ShardView, optimizer: Optimizer, step: Callable[..., Any], closure: Callable[[], Any] | None
+    engine: Engine,
+    optimizer: Optimizer,
+    step: Callable[..., Any],
+    closure: Callable[[], Any] | None,
+    kwargs: dict[str, Any],
 ) -> Any:
     """`step` is the optimizer's own. It may call the closure at any point, and more than once."""
     with ExitStack() as scope:
@@ -24,27 +30,26 @@ def step_replicated(
             assert closure is not None
             scope.close()
             result = closure()
-            scope.enter_context(_whole(view, optimizer))
+            scope.enter_context(_all_gathered(engine, optimizer))
             return result
 
-        scope.enter_context(_whole(view, optimizer, are_gradients_final=closure is None))
-        result = step(closure=sharded_again) if closure else step()
-    assert view.engine is not None
-    view.engine.step(optimizer, {})  # The engine ends its own step, and takes the new weights into its buffers.
+        scope.enter_context(_all_gathered(engine, optimizer, are_gradients_final=closure is None))
+        result = step(closure=sharded_again, **kwargs) if closure else step(**kwargs)
+    engine.step(optimizer)  # The engine ends its own step, and takes the new weights into its buffers.
     for state in optimizer.state.values():
-        view.engine.store(state if isinstance(state, dict) else {})
-    view.readable.difference_update(parameters_of(optimizer))
+        engine.store(state if isinstance(state, dict) else {})
+    engine.view.readable.difference_update(parameters_of(optimizer))
     return result
 
 
 @contextmanager
-def _whole(view: ShardView, optimizer: Optimizer, are_gradients_final: bool = True) -> Iterator[None]:
-    view.prepare_for_step(are_gradients_final)
-    assert view.engine is not None
+def _all_gathered(engine: Engine, optimizer: Optimizer, are_gradients_final: bool = True) -> Iterator[None]:
+    engine.prepare_for_step(are_gradients_final)
+    view = engine.view
     params = [param for param in parameters_of(optimizer) if param in view.params]
     with view.gathered([], params, grads=True), ExitStack() as scope:
-        device = view.engine.state_device
-        for param in filter(view.engine.shards.__contains__, params):
+        device = engine.state_device
+        for param in filter(engine.shards.__contains__, params):
             if (param.dtype, param.device) != (torch.float32, device):
                 scope.enter_context(_as_master(view, param, device))
         memory = {param: param.data for param in params}
@@ -60,14 +65,20 @@ def as_stepped(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
     """The parameters have the type and the device of their step, and no values. torch casts loaded state to those."""
     assert view.engine is not None
     blank = torch.empty((), dtype=torch.float32, device=view.engine.state_device)
-    weights = {param: param.data for param in parameters_of(optimizer) if param in view.engine.shards}
+    with unguarded():
+        weights = {param: param.data for param in parameters_of(optimizer) if param in view.engine.shards}
     try:
         for param, weight in weights.items():
-            param.data = blank.expand(weight.shape)
+            _set_data(param, blank.expand(weight.shape))
         yield
     finally:
         for param, weight in weights.items():
-            param.data = weight
+            _set_data(param, weight)
+
+
+@runs_unguarded
+def _set_data(param: Tensor, value: Tensor) -> None:
+    param.data = value
 
 
 @contextmanager
@@ -75,13 +86,13 @@ def _as_master(view: ShardView, param: Tensor, device: torch.device) -> Iterator
     """The optimizer sees the parameter in fp32, on the device that has its state."""
     weight, gradient = param.data, param.grad
     param.grad = None
-    param.data = full_tensor(view.master(param)).to(device, torch.float32, copy=True)
+    _set_data(param, full_tensor(view.master(param)).to(device, torch.float32, copy=True))
     set_gradient(param, None if gradient is None else gradient.to(device, torch.float32))
     try:
         yield
     finally:
         stepped, edited, param.grad = param.data, param.grad, None
-        param.data = weight.copy_(stepped)
+        _set_data(param, weight.copy_(stepped))
         is_same = edited is None or gradient is None
         set_gradient(param, edited if is_same else gradient.copy_(edited))  # type: ignore[union-attr,arg-type]
         if (master := view.masters.get(param)) is not None:

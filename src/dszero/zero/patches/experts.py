@@ -1,69 +1,66 @@
-"""Tells DeepSpeed which parameters are experts, which ZeRO shards among the ranks that have the same ones."""
+"""Tells DeepSpeed which parameters are experts, which ZeRO partitions among the ranks that hold the same ones."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 from torch import Tensor, nn
 
-from dszero.distributed.dims import SAME_SHARD
-from dszero.state.spec import cut_of
+from dszero.distributed.dims import SAME_SHARD, ParallelDims
+from dszero.state.params.record import record_of, spec_of
+from dszero.utils.patching import Changes, do_nothing, on_exit, replaced, replaced_item
+from dszero.zero.patches.registry import patch
 
 _NAME = "dszero"
-_MARKS = ("allreduce", "group_name")
 
 
 def is_expert(param: Tensor) -> bool:
-    cut = cut_of(param)
-    return cut is not None and cut.dims.ep > 1
+    spec = spec_of(param)
+    return spec is not None and "ep" in spec.placements
 
 
 def parameter_groups(params: Sequence[Tensor]) -> list[dict[str, Any]]:
-    """Those of the engine's optimizer. The user's own optimizer keeps its groups."""
-    dense, experts = [p for p in params if not is_expert(p)], [p for p in params if is_expert(p)]
-    return [group for group in ({"params": dense}, {"params": experts, "moe": True, "name": _NAME}) if group["params"]]
+    """The groups of the proxy optimizer. The user's optimizer keeps its own."""
+    dense = {"params": [param for param in params if not is_expert(param)]}
+    experts = {"params": list(filter(is_expert, params)), "moe": True, "name": _NAME}
+    return [group for group in (dense, experts) if group["params"]]
 
 
 def mark_for_partitioning(param: Any) -> None:
     if is_expert(param):
-        param.ds_zero_placement_family, param.ds_zero_partition_group_name = "autoep_expert", _NAME
-        param.ds_zero_partition_process_group = param.ds_cut.dims.group(*SAME_SHARD)
+        param.ds_zero_placement_family = "autoep_expert"
+        param.ds_zero_partition_group_name = _NAME
+        param.ds_zero_partition_process_group = record_of(param).spec.dims.group(*SAME_SHARD)
 
 
-@contextmanager
-def experts_known(deepspeed: Any, module: nn.Module) -> Iterator[None]:
-    """For the life of an engine. An `MoE` layer that is not divided is an ordinary module to it."""
-    groups, experts = deepspeed.utils.groups, list(filter(is_expert, module.parameters()))
-    with ExitStack() as scope:
-        for param in module.parameters():
-            own = {name: vars(param).pop(name) for name in _MARKS if name in vars(param)}
-            scope.callback(_set_marks, param, own)
-        for param in experts:
-            _set_marks(param, {"allreduce": False, "group_name": _NAME})
-        for dims in {vars(param)["ds_cut"].dims for param in experts}:
-            scope.enter_context(mock.patch.dict(groups._EXPERT_PARALLEL_GROUP, {_NAME: dims.group("ep")}))
-            scope.enter_context(mock.patch.dict(groups._EXPERT_DATA_PARALLEL_GROUP, {_NAME: dims.group(*SAME_SHARD)}))
-        yield
+@patch
+def own_expert_groups(deepspeed: Any, module: nn.Module, dims: ParallelDims) -> Changes:
+    """DeepSpeed treats the weights of any `MoE` layer as experts, and knows only the groups that it created."""
+    for param in module.parameters():
+        marks = {"allreduce": False, "group_name": _NAME} if is_expert(param) else {}
+        yield on_exit(_set_marks, param, _set_marks(param, marks))
+    if dims.ep > 1:
+        groups = deepspeed.utils.groups
+        yield replaced_item(groups._EXPERT_PARALLEL_GROUP, _NAME, dims.group("ep"))
+        yield replaced_item(groups._EXPERT_DATA_PARALLEL_GROUP, _NAME, dims.group(*SAME_SHARD))
 
 
-def _set_marks(param: Tensor, marks: dict[str, Any]) -> None:
-    for name in _MARKS:
-        vars(param).pop(name, None)
+def _set_marks(param: Tensor, marks: dict[str, Any]) -> dict[str, Any]:
+    """Returns the marks that the parameter had."""
+    earlier: dict[str, Any] = {
+        name: vars(param).pop(name) for name in ("allreduce", "group_name") if name in vars(param)
+    }
     vars(param).update(marks)
+    return earlier
 
 
-@contextmanager
-def starting_with_experts(deepspeed: Any, has_groups: bool) -> Iterator[None]:
-    """The engine would look for layers of its own, and make process groups for them, once and for good."""
+@patch
+def no_search_for_moe_layers(deepspeed: Any, has_expert_groups: bool) -> Changes:
+    """The engine looks for `MoE` layers, and creates process groups for them that last as long as the process."""
     configure = deepspeed.DeepSpeedEngine._configure_distributed_model
 
     def configure_and_correct(engine: Any, model: nn.Module) -> None:
         configure(engine, model)
-        engine.has_moe_layers = has_groups
+        engine.has_moe_layers = has_expert_groups
 
-    with (
-        mock.patch.object(deepspeed.moe.layer.MoE, "set_deepspeed_parallelism", lambda *_: None),
-        mock.patch.object(deepspeed.DeepSpeedEngine, "_configure_distributed_model", configure_and_correct),
-    ):
-        yield
+    yield replaced(deepspeed.moe.layer.MoE, "set_deepspeed_parallelism", do_nothing)
+    yield replaced(deepspeed.DeepSpeedEngine, "_configure_distributed_model", configure_and_correct)

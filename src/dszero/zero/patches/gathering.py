@@ -1,7 +1,7 @@
-"""Mends when ZeRO-3 makes a weight whole, and when it lets go of it."""
+"""Patches of when ZeRO-3 all-gathers a weight, and when it releases it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
@@ -9,46 +9,63 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from dszero.distributed.order import CollectiveOrder
 from dszero.state.params import functorch, zero3
-from dszero.utils.patching import keep_from_copies
-from dszero.zero.patches.order_checks import Turns
+from dszero.state.params.record import record_of
+from dszero.state.unguarded import runs_unguarded
+from dszero.utils.patching import Changes, OwnHook, all_replaced, do_nothing, on_exit, replaced, reversible, wrap_hooks
+from dszero.zero.patches.order_checks import Stage3Ops, checked_collective_order
+from dszero.zero.patches.registry import patch
 
 _PINNED = -1
 """Stands among the ids of the modules that use a parameter."""
 
 
 class Gathering:
+    """Keeps weights all-gathered where the engine would release them too early. `gatherer` has the engine's hooks."""
+
     def __init__(self, root: nn.Module, gatherer: Any) -> None:
-        self._root, self._gatherer = root, gatherer
+        self._root = root
+        self._gatherer = gatherer
         self._paused: list[set[nn.Module]] = []
         self._pinned: dict[Any, None] = {}
-        self.graph_is_kept = self._has_functional_graph = False
-        self._turns: Turns | None = None
-        self._mend_forward()
-        self._mend_repeated_backward()
-        self._order_gathers_after_releases()
-        for module in root.modules():
-            _skip_backward_hooks_if_functional(module)
-        self._handles = [handle for module in root.modules() for handle in self._mend_outputs(module)]
-        self._handles.append(root.register_forward_pre_hook(lambda *_: self._await_writes(), prepend=True))
-        keep_from_copies([*self._handles, *gatherer.forward_hooks, *gatherer.backward_hooks])
-        for param in root.parameters():
-            vars(param).update(ds_prefetches=root.ds_inflight_param_registry, ds_on_use=self._on_use)
+        self._has_functional_graph = False
+        self._ops: Stage3Ops | None = None
+        self._handles: list[RemovableHandle] = []
+        self.graph_is_kept = False
 
-    def keep_ranks_in_step(self, reducer: Any) -> CollectiveOrder:
-        self._turns = Turns(self._root.get_submodule("module"), self._gatherer, reducer, self.is_paused)
-        return self._turns.lockstep
+    @reversible
+    def applied(self) -> Changes:
+        yield self.forward_under_functorch()
+        yield self.repeatable_backward()
+        yield self.all_gather_after_writes()
+        yield self.any_module_output()
+        yield self.all_gather_on_use()
+        wrap_hooks([*self._handles, *self._gatherer.forward_hooks, *self._gatherer.backward_hooks], OwnHook)
 
-    def end_step(self) -> None:
-        if self._turns and not self._paused:
-            self._turns.lockstep.end_step()
+    def checking(self, order: CollectiveOrder, zero: Any) -> AbstractContextManager[None]:
+        """`zero` is the engine's optimizer, or None if it only evaluates."""
+        self._ops = Stage3Ops(self._root.get_submodule("module"), order)
+        return checked_collective_order(self._ops, self._gatherer, zero, self.is_paused)
 
-    def _mend_forward(self) -> None:
+    @patch
+    def all_gather_on_use(self) -> Changes:
+        """A weight that is used outside its module's forward is empty, and computing on it raises no error."""
+        for param in filter(zero3.is_partitioned, self._root.parameters()):
+            yield all_replaced(record_of(param), prefetches=self._root.ds_inflight_param_registry, on_use=self._on_use)
+        # The engine's `linear` saves the parameter itself, and a tensor-parallel shard is still guarded in backward.
+        from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3 as Linear
+
+        yield replaced(Linear, "backward", staticmethod(runs_unguarded(Linear.backward)))
+
+    @patch
+    def forward_under_functorch(self) -> Changes:
+        """The engine's hooks fail under `torch.func`, and communicate even if the weights are already gathered."""
         from deepspeed.runtime.zero import parameter_offload
 
-        def mended(action: Callable[[nn.Module], None], if_paused: Callable[[nn.Module], Any]) -> Callable[..., None]:
+        def patched(action: Callable[[nn.Module], None], if_paused: Callable[[nn.Module], Any]) -> Callable[..., None]:
             def run(module: nn.Module) -> None:
                 if self.is_paused(module):
                     if_paused(module)
@@ -56,7 +73,7 @@ class Gathering:
                 if _is_functional(module):
                     self._has_functional_graph = True
                     for param in filter(zero3.is_partitioned, _weights_of(module)):
-                        self._keep_whole(param)
+                        self._keep_gathered(param)
                     if_paused(module)
                     return
                 if not self._is_in_step and torch._C._current_graph_task_id() < 0:
@@ -65,14 +82,20 @@ class Gathering:
                 with torch.inference_mode(False):
                     action(module)
 
-            return torch.compiler.disable(run)  # Dynamo cannot copy a piece whose gradient has the whole shape.
+            return torch.compiler.disable(runs_unguarded(run))  # Dynamo cannot copy a shard with a full-shape gradient.
 
-        gatherer, stack = self._gatherer, parameter_offload.FWD_MODULE_STACK
-        gatherer.pre_sub_module_forward_function = mended(gatherer.pre_sub_module_forward_function, stack.append)
-        gatherer.post_sub_module_forward_function = mended(gatherer.post_sub_module_forward_function, lambda _: None)
+        before = patched(self._gatherer.pre_sub_module_forward_function, parameter_offload.FWD_MODULE_STACK.append)
+        after = patched(self._gatherer.post_sub_module_forward_function, do_nothing)
+        yield all_replaced(
+            self._gatherer, pre_sub_module_forward_function=before, post_sub_module_forward_function=after
+        )
+        for module in self._root.modules():
+            for name in vars(module).keys() & {"pre_bwd_fn", "post_bwd_fn"}:
+                yield replaced(module, name, _skipped_if_functional(module, vars(module)[name]))
 
-    def _mend_repeated_backward(self) -> None:
-        """The engine gathers for one backward a forward, so weights stay whole if a backward keeps its graph."""
+    @patch
+    def repeatable_backward(self) -> Changes:
+        """The engine all-gathers for one backward per forward, so a second one through a retained graph fails."""
         gather, coordinator = self._gatherer.pre_sub_module_backward_function, self._gatherer.get_param_coordinator()
         release = self._gatherer.post_sub_module_backward_function
 
@@ -87,11 +110,16 @@ class Gathering:
             if not self._pinned or coordinator._PartitionedParameterCoordinator__active_backward_submodules:
                 release(module)
 
-        self._gatherer.pre_sub_module_backward_function = gather_and_pin
-        self._gatherer.post_sub_module_backward_function = release_if_gathered
+        yield replaced(self._gatherer, "pre_sub_module_backward_function", runs_unguarded(gather_and_pin))
+        yield replaced(self._gatherer, "post_sub_module_backward_function", runs_unguarded(release_if_gathered))
 
-    def _mend_outputs(self, module: nn.Module) -> list[Any]:
+    @patch
+    def any_module_output(self) -> Changes:
         """The engine finds a module's backward by the tensors in its output, and calls `vars` on any other value."""
+        self._handles += [handle for module in self._root.modules() for handle in self._wrap_output(module)]
+        yield on_exit(self.remove_hooks)
+
+    def _wrap_output(self, module: nn.Module) -> list[RemovableHandle]:
         if "ds_id" not in vars(module):  # It lies inside a leaf module, and has no hooks.
             return []
 
@@ -115,13 +143,13 @@ class Gathering:
         """Inside a step, gather a weight that the user's code reaches past its module, as through `parameters()`."""
         if self._paused or not self._is_in_step:
             return None
-        self._keep_whole(param)
+        self._keep_gathered(param)
         return param
 
-    def _keep_whole(self, param: Any) -> None:
+    def _keep_gathered(self, param: Any) -> None:
         with functorch.suspended():
-            if self._turns:
-                self._turns.take(param)
+            if self._ops:
+                self._ops.check(param)
             self._await_writes()
             zero3.all_gather(param, _PINNED)
         self.pin(param)
@@ -140,22 +168,28 @@ class Gathering:
         if (stream := self._gatherer._DeepSpeedZeRoOffload__allgather_stream) is not None:
             stream.wait_stream(torch.cuda.current_stream())
 
-    def _order_gathers_after_releases(self) -> None:
-        """A release writes the shard. Waiting for that write alone lets prefetches overlap with the computation."""
-        stream, coordinator = (
-            self._gatherer._DeepSpeedZeRoOffload__allgather_stream,
-            self._gatherer.get_param_coordinator(),
-        )
+    @patch
+    def all_gather_after_writes(self) -> Changes:
+        """The engine all-gathers on its own stream, which does not wait for writes to the shards.
+
+        A release writes the shard too. Waiting for just that write lets prefetches overlap with computation.
+        """
+        self._handles.append(self._root.register_forward_pre_hook(lambda *_: self._await_writes(), prepend=True))
+        yield on_exit(self.remove_hooks)
+        stream = self._gatherer._DeepSpeedZeRoOffload__allgather_stream
+        coordinator = self._gatherer.get_param_coordinator()
         if stream is None:
             return
         gather = coordinator._PartitionedParameterCoordinator__all_gather_params
 
         def gather_after_writes(params: Any, forward: bool) -> None:
-            for event in filter(None, (vars(param).pop("ds_kept", None) for param in params)):
-                stream.wait_event(event)
+            for record in map(record_of, params):
+                if record.written is not None:
+                    stream.wait_event(record.written)
+                    record.written = None
             gather(params, forward)
 
-        coordinator._PartitionedParameterCoordinator__all_gather_params = gather_after_writes
+        yield replaced(coordinator, "_PartitionedParameterCoordinator__all_gather_params", gather_after_writes)
 
     def before_backward(self) -> None:
         self.graph_is_kept = False
@@ -192,7 +226,7 @@ class Gathering:
         finally:
             self._paused.pop()
 
-    def remove(self) -> None:
+    def remove_hooks(self) -> None:
         for handle in self._handles:
             handle.remove()
 
@@ -221,15 +255,11 @@ def _own_weight(module: nn.Module, name: str, default: Any) -> Any:
     return vars(module).get("_original_parameters", {}).get(name, default)
 
 
-def _skip_backward_hooks_if_functional(module: nn.Module) -> None:
-    def optional(function: Any) -> type:
-        def apply(tensor: Tensor) -> Tensor:
-            return tensor if _is_functional(module) else function.apply(tensor)
+def _skipped_if_functional(module: nn.Module, function: Any) -> type:
+    def apply(tensor: Tensor) -> Tensor:
+        return tensor if _is_functional(module) else function.apply(tensor)
 
-        return type(function.__name__, (), {"apply": staticmethod(torch.compiler.disable(apply))})
-
-    for name in vars(module).keys() & {"pre_bwd_fn", "post_bwd_fn"}:
-        vars(module)[name] = optional(vars(module)[name])
+    return type(function.__name__, (), {"apply": staticmethod(torch.compiler.disable(apply))})
 
 
 @dataclass

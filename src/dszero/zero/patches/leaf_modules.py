@@ -1,10 +1,7 @@
-"""Reduces the gradients of ZeRO-3's leaf modules, inside which the ranks may use different weights.
-
-The engine does so at each backward hook of the module. That comes too early if no input needs a gradient, if the module
-ran twice, or if a weight is tied to one outside it. For an output such as a dict, it never comes.
-"""
+"""Reduces the gradients of ZeRO-3's leaf modules, inside which the ranks may use different weights."""
 
 import functools
+import importlib
 import warnings
 from collections import Counter
 from typing import Any
@@ -14,16 +11,41 @@ from torch import Tensor, nn
 
 from dszero.errors import ShardError
 from dszero.state.gradients import set_gradient
-from dszero.utils.patching import keep_from_copies
+from dszero.state.unguarded import runs_unguarded
+from dszero.utils.patching import Changes, OwnHook, replaced, wrap_hooks
+from dszero.zero.patches.registry import patch
+
+ONLY_FOR_GATHERING = "only for gathering"
+"""Marks a leaf module whose gradients are still reduced one by one, so that it may be called twice."""
+
+
+@patch
+def leaves_only_for_gathering() -> Changes:
+    """A leaf module is both all-gathered and reduced as one. A compiled module needs only the former."""
+
+    def is_reduced_with_its_leaf(param: Tensor) -> bool:
+        return "ds_z3_leaf_module" in vars(param) and vars(param)["ds_z3_leaf_module"]._z3_leaf != ONLY_FOR_GATHERING
+
+    stage3 = importlib.import_module("deepspeed.runtime.zero.stage3")
+    yield replaced(stage3, "z3_leaf_parameter", is_reduced_with_its_leaf)
 
 
 class LeafReduction:
-    def __init__(self, root: nn.Module, zero: Any) -> None:
+    def __init__(self, zero: Any) -> None:
         self._zero, self._params = zero, {param for params in zero.leaf_parameters.values() for param in params}
         self._forwards, self._backwards = Counter[nn.Module](), Counter[nn.Module]()
         self.sent, self._late = set[Tensor](), set[Tensor]()
-        # The engine removes what is in this list as it stops.
-        hooks, uses = zero._leaf_module_hooks, _uses(root)
+
+    @patch
+    def leaf_reduction(self, root: nn.Module) -> Changes:
+        """The engine reduces a leaf module's gradients in its backward hook.
+
+        That is too early if no input needs a gradient, if the module ran twice, or if a weight is tied to one outside
+        it. For an output such as a dict, the hook never runs.
+        """
+        zero = self._zero
+        hooks = zero._leaf_module_hooks
+        uses = _uses(root)
         while hooks:
             hooks.pop().remove()
         for leaf, params in zero.leaf_parameters.items():
@@ -32,13 +54,15 @@ class LeafReduction:
             hooks += [leaf.register_forward_hook(self._after_forward), leaf.register_full_backward_hook(reduce)]
         if zero.leaf_parameters:  # `include` covers the cases in which torch warns of our hook.
             warnings.filterwarnings("ignore", "Full backward hook is firing|For backward hooks to be called")
-        keep_from_copies(hooks)
+        wrap_hooks(hooks, OwnHook)
         hooks += [p.register_post_accumulate_grad_hook(self._on_arrival) for p in self._params if p.requires_grad]
+        yield from hooks
 
     def _after_forward(self, leaf: nn.Module, *_: Any) -> None:
         is_recomputed = torch._C._current_graph_task_id() >= 0
         self._forwards[leaf] += torch.is_grad_enabled() and not is_recomputed
 
+    @runs_unguarded
     def _after_backward(self, params: list[Tensor], leaf: nn.Module, of_inputs: Any, _: Any) -> None:
         if self._zero._coalesce_grad_reduction:
             return

@@ -1,51 +1,66 @@
-"""Holds ZeRO-3's gathers and reductions against those of the other ranks."""
+"""Checks the order of ZeRO-3's all-gathers and reductions across ranks."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
 
 from dszero.distributed.order import CollectiveOp, CollectiveOrder
 from dszero.errors import some
+from dszero.utils.patching import Changes, replaced
+from dszero.zero.patches.registry import patch
 
-_FORWARD, _BACKWARD, _REDUCING = "uses {}", "runs the backward of {}", "has a gradient for {}"
+_FORWARD = "uses {}"
+_BACKWARD = "runs the backward of {}"
+_REDUCTION = "has a gradient for {}"
 _ADVICE = (
     "At stage 3, every rank must use the same ones in the same order. Name the module that chooses between them in "
     "deepspeed.zero_optimization.leaf_module, or use stage 2."
 )
 
 
-class Turns:
-    def __init__(self, root: nn.Module, gatherer: Any, reducer: Any, is_paused: Callable[[nn.Module], bool]) -> None:
-        """`reducer` is the engine's optimizer, if it trains."""
-        name_of = {id(param): name for name, param in root.named_parameters()}
-        name_of |= {id(module): some(names, 3) for module in root.modules() if (names := _gathers(module, name_of))}
-        self.lockstep = CollectiveOrder()
-        self._turns = {
-            (doing, key): CollectiveOp(doing.format(name), _ADVICE, number)
-            for number, (key, name) in enumerate(name_of.items())
-            for doing in (_FORWARD, _BACKWARD, _REDUCING)
-        }
-        self._announce(gatherer, "pre_sub_module_forward_function", _FORWARD, is_paused)
-        self._announce(gatherer, "pre_sub_module_backward_function", _BACKWARD, lambda _: False)
-        if reducer is not None:
-            method = "reduce_ready_partitions_and_remove_grads"
-            self._announce(reducer, method, _REDUCING, lambda _: reducer._coalesce_grad_reduction)
+class Stage3Ops:
+    """Names the collective op of each module and parameter."""
 
-    def _announce(self, owner: Any, method: str, doing: str, is_idle: Callable[[Any], bool]) -> None:
-        action = getattr(owner, method)
+    def __init__(self, root: nn.Module, order: CollectiveOrder) -> None:
+        names = {id(param): name for name, param in root.named_parameters()}
+        names |= {id(module): some(own, 3) for module in root.modules() if (own := _gathered_by(module, names))}
+        self._order = order
+        self._ops = {
+            (action, key): CollectiveOp(action.format(name), _ADVICE, number)
+            for number, (key, name) in enumerate(names.items())
+            for action in (_FORWARD, _BACKWARD, _REDUCTION)
+        }
+
+    def check(self, subject: object, action: str = _FORWARD) -> None:
+        if op := self._ops.get((action, id(subject))):
+            self._order.check(op)
+
+
+@patch
+def checked_collective_order(
+    ops: Stage3Ops, gatherer: Any, zero: Any, is_paused: Callable[[nn.Module], bool]
+) -> Changes:
+    """If the ranks use different modules, stage 3 hangs, or mixes the shards of weights of equal size."""
+
+    def checked(target: Any, method: str, action: str, is_idle: Callable[[Any], bool]) -> AbstractContextManager[None]:
+        original = getattr(target, method)
 
         def run(subject: Any) -> None:
             if not is_idle(subject):
-                self.take(subject, doing)
-            action(subject)
+                ops.check(subject, action)
+            original(subject)
 
-        setattr(owner, method, run)
+        return replaced(target, method, run)
 
-    def take(self, subject: object, doing: str = _FORWARD) -> None:
-        if turn := self._turns.get((doing, id(subject))):
-            self.lockstep.pass_through(turn)
+    yield checked(gatherer, "pre_sub_module_forward_function", _FORWARD, is_paused)
+    yield checked(gatherer, "pre_sub_module_backward_function", _BACKWARD, lambda _: False)
+    if zero is not None:
+        yield checked(
+            zero, "reduce_ready_partitions_and_remove_grads", _REDUCTION, lambda _: zero._coalesce_grad_reduction
+        )
 
 
-def _gathers(module: nn.Module, name_of: dict[int, str]) -> list[str]:
-    return [name_of[id(param)] for param in module.parameters(recurse=bool(vars(module).get("_z3_leaf")))]
+def _gathered_by(module: nn.Module, names: dict[int, str]) -> list[str]:
+    return [names[id(param)] for param in module.parameters(recurse=bool(vars(module).get("_z3_leaf")))]

@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,14 +15,24 @@ from torch import Tensor, nn
 from dszero.errors import PipelineError, some
 from dszero.frontends.trainer.micro_batches import attributes
 from dszero.frontends.trainer.micro_batches.logs import Entry, Key, Logs, merge_logs
-from dszero.frontends.trainer.micro_batches.metrics import Metrics
+from dszero.frontends.trainer.micro_batches.metrics import Changes, Metrics
 from dszero.frontends.trainer.micro_batches.tracing import Trace, is_cache
 from dszero.frontends.trainer.micro_batches.weighting import ADVICE, DeclaredWeighting, Weighting
 from dszero.frontends.trainer.micro_batches.whole_batch import Dimensions, PooledInput, WholeBatch
 from dszero.parallel.pipeline.placeholder import Placeholder, require_values
-from dszero.parallel.pipeline.stage import Cut
+from dszero.parallel.pipeline.stage import EndOfStage
 from dszero.utils import batches
 from dszero.utils.patching import replaced
+
+
+@dataclass
+class Results:
+    """What one stage has learnt from a batch."""
+
+    logs: dict[Key, Entry] = field(default_factory=dict)
+    metrics: Changes = field(default_factory=dict)
+    output: Any = None
+    should_stop: bool = False
 
 
 class MicroSteps:
@@ -56,7 +67,12 @@ class MicroSteps:
         self.output: Any = None
         self.correction = 1.0
         """What the earlier stages must multiply their gradients by."""
-        metrics.begin_batch(is_split=len(self._rows) > 1)
+        self.count = len(self._rows)
+        metrics.begin_batch(is_split=self.count > 1)
+
+    def results(self) -> Results | None:
+        own = Results(self.logs, self._metrics.changes(), self.output, bool(self._module.trainer.should_stop))
+        return own if own.logs or own.metrics or own.output is not None or own.should_stop else None
 
     def run(self, index: int) -> Tensor | None:
         batch, self._after_model = self._batches[index], None
@@ -181,7 +197,7 @@ class MicroSteps:
         def call_layer(name: str, run: Callable[[], Any], arguments: Any) -> Any:
             if whole.has_called(name):
                 return whole.call_layer(name, run, arguments, isinstance(self._module.get_submodule(name), nn.RNNBase))
-            raise PipelineError(f"it calls {name}, which no micro-batch has") if is_last else Cut
+            raise PipelineError(f"it calls {name}, which no micro-batch has") if is_last else EndOfStage
 
         def resolved(value: Any) -> Any:
             with whole.paused():
@@ -190,7 +206,7 @@ class MicroSteps:
 
         logs, output = Logs(self._metrics, resolved), None
         logging = replaced(self._module, "log", logs.note)
-        with logging, route(call_layer), self._metrics.on_whole_batch(whole), whole, suppress(Cut):
+        with logging, route(call_layer), self._metrics.on_whole_batch(whole), whole, suppress(EndOfStage):
             output = self._step(batch)
         output = batches.mapped(output, whole.resolve)
         lacking = [entry.origin for key, entry in logs.entries.items() if entry.origin and key not in self.logs]

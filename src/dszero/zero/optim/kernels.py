@@ -1,12 +1,13 @@
-"""Steps torch's Adam and AdamW with their fused kernel, which passes over the memory only once."""
+"""Runs one optimizer step on other tensors than the optimizer's own. Adam and AdamW get torch's fused kernel."""
 
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from dszero.zero.optim.proxy import State, step_copy
+from dszero.state.optimizer_state import State
 
 
 def can_fuse(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State]) -> bool:
@@ -39,3 +40,21 @@ def step_fused(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[T
     step_copy(optimizer, [{**group, "fused": True} for group in groups], state)
     for param, count in counts.items():
         state[param]["step"] = count.add_(1)
+
+
+def step_copy(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State], **kwargs: Any) -> None:
+    """One step of a throw-away copy of `optimizer`, on other tensors.
+
+    Whatever the step counts on the optimizer or its groups is dropped with the copy. The real optimizer is stepped
+    once afterwards, without gradients, which does that counting and runs its hooks.
+    """
+    copy = object.__new__(type(optimizer))
+    vars(copy).update(vars(optimizer))
+    vars(copy).pop("step", None)  # A scheduler's wrapper, or ours, which would step the original.
+    copy._optimizer_step_pre_hooks, copy._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
+    copy.param_groups, copy.state = groups, defaultdict(dict, state)
+    try:
+        copy.step(**kwargs)
+    finally:
+        copy.__class__ = Optimizer  # Its own `__del__` may free native state that the original still uses.
+    state.update(copy.state)

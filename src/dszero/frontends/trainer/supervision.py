@@ -1,0 +1,49 @@
+"""Ends a call of the Trainer on all ranks together, after a failure, a signal or unequal loaders."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from dszero.errors import CheckpointError, ConfigError, some
+from dszero.frontends.trainer.launcher import news_of_children
+from dszero.frontends.trainer.loaders import RequireEqualLoaders
+from dszero.frontends.trainer.signals import StopOnSignal, flagging_signals
+from dszero.launch.failures import Supervision
+from dszero.launch.workers import bound_workers
+
+
+class TrainerSupervision:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer: Any = trainer
+        self._supervision = Supervision(trainer.strategy.root_device, news_of_children)
+        self.heartbeat = self._supervision.heartbeat
+        self._names_at_launch = self._parameter_names()
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        with flagging_signals(self._trainer, self.heartbeat), bound_workers():
+            return self._supervision.run(call)
+
+    def require_no_new_weights(self) -> None:
+        """For forked ranks, whose weights return to the parent's module."""
+        if built := self._parameter_names() ^ self._names_at_launch:
+            raise ConfigError(
+                f"start_method='fork' cannot return weights that only the ranks have built: {some(sorted(built))}. "
+                "Build them in __init__, call model.configure_model() before the Trainer, or run a script."
+            )
+
+    def add_callbacks(self) -> None:
+        """Lightning tells a strategy too little about the loop."""
+        self._trainer.callbacks = [RequireEqualLoaders(), *self._trainer.callbacks, StopOnSignal(self.heartbeat)]
+
+    def remove_callbacks(self) -> None:
+        ours = RequireEqualLoaders | StopOnSignal
+        self._trainer.callbacks = [each for each in self._trainer.callbacks if not isinstance(each, ours)]
+
+    def require_all_ranks(self) -> None:
+        """For a save in `on_exception`."""
+        if self._supervision.is_alone:
+            raise CheckpointError("Cannot save after this error, since the other ranks have not met it too.")
+
+    def _parameter_names(self) -> set[str]:
+        return set(dict(self._trainer.lightning_module.named_parameters()))

@@ -1,0 +1,20 @@
+"""Applies sequence parallelism to the Hugging Face decoders in a module."""
+
+from torch import nn
+
+from dszero.parallel.context import Context
+from dszero.parallel.sequence.attention import Attention
+from dszero.parallel.sequence.decoder import SplitDecoder, decoders_in
+from dszero.zero import runtime
+
+
+def apply_sequence_parallel(module: nn.Module, context: Context) -> nn.Module:
+    runtime.connect(context.device)
+    group = context.dims.group("sp")
+    attention = Attention(group)
+    decoders = decoders_in(module)
+    for implementation in {model.config.get_text_config()._attn_implementation for model in decoders}:
+        context.undo.enter_context(attention.serving(implementation))
+    for model in decoders:
+        context.undo.enter_context(SplitDecoder(model, group, attention, lambda: context.view.in_step).splitting())
+    return module

@@ -1,0 +1,114 @@
+"""Finds what is wrong with a module and its optimizers. Each function yields problems for one `ConfigError`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from dszero.config.memory import StateBytes, format_bytes
+from dszero.config.settings import Settings
+from dszero.errors import ConfigError, some
+from dszero.runner.footprint import Footprint, gathering_bytes
+from dszero.runner.replication import ignored_by_ddp
+from dszero.state.elementwise import wraps_another
+from dszero.state.gradients import parameters_of
+from dszero.state.params.record import shape_of
+from dszero.state.view import ShardView
+from dszero.utils.dtypes import DTYPE_NAMES
+from dszero.zero import capacity
+
+_DEFAULT_BUDGET = 0.8
+
+
+def model_problems(module: nn.Module) -> Iterator[str]:
+    trained = {name: param for name, param in module.named_parameters() if param.requires_grad}
+    if not trained:
+        yield "No parameter of the module requires a gradient. Unfreeze one."
+    example = {param.dtype: name for name, param in reversed(trained.items())}
+    if len(example) > 1 or not example.keys() <= DTYPE_NAMES.keys():
+        found = ", ".join(f"{name} is {dtype}" for dtype, name in example.items())
+        yield f"The parameters that train must all be float32, bfloat16 or float16, but {found}. Cast them to one type."
+    for name, child in module.named_modules():
+        if (
+            isinstance(child, torch.nn.Embedding | torch.nn.EmbeddingBag)
+            and child.sparse
+            and child.weight.requires_grad
+        ):
+            yield f"{name}: sparse gradients cannot be sharded. Set sparse=False."
+    if ignored := ignored_by_ddp(module) & dict(module.named_parameters()).keys():
+        yield f"_ddp_params_and_buffers_to_ignore: parameters cannot differ by rank. Remove {some(sorted(ignored))}."
+
+
+def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str]:
+    stage = settings.sharding
+    first_at: dict[int, tuple[str, bool]] = {}
+    for name, param in module.named_parameters():
+        if settings.shards_weights and not shape_of(param).numel():
+            yield f"{name} has no elements, which {stage} cannot partition. Make it a buffer."
+        elif settings.shards_state and param.data_ptr():
+            first, trains = first_at.setdefault(param.data_ptr(), (name, param.requires_grad))
+            if first != name and (trains or param.requires_grad):
+                yield f"{name} shares memory with {first}, and {stage} would part them. Make them one Parameter."
+    for name, child in module.named_modules() if settings.gathers_weights else ():
+        if isinstance(child, torch.jit.ScriptModule):
+            yield f"{name} is scripted, so {stage} cannot gather for it. Leave it plain, or use stage=2."
+            return
+
+
+def optimizer_problems(view: ShardView, settings: Settings) -> Iterator[str]:
+    for optimizer in view.optimizers if settings.optimizer_sharding == "elementwise" else ():
+        if wraps_another(optimizer):
+            yield (
+                f"optimizer_sharding='elementwise': {type(optimizer).__name__} wraps another optimizer, which would "
+                "not see the slices. Remove the setting."
+            )
+
+
+def moved_weights_problems(view: ShardView, settings: Settings, addresses: dict[Any, int]) -> Iterator[str]:
+    """`addresses` are those of the weights before the optimizers were built."""
+    for optimizer in view.optimizers if settings.shards_state else ():
+        moved = [param for param in parameters_of(optimizer) if addresses.get(param) not in (None, param.data_ptr())]
+        if moved and not view.is_elementwise(optimizer):
+            yield (
+                f"{type(optimizer).__name__} has moved {some(view.names(moved))} into a buffer of its own, and the "
+                "engine will move them out again. Turn that option of the optimizer off."
+            )
+
+
+def memory_problems(footprint: Footprint, settings: Settings, free: int, gatherers: list[str]) -> Iterator[str]:
+    """`free` is what the device will have left. `gatherers` names whatever asks for all-gathered gradients."""
+    needed = gathering_bytes(settings, footprint.whole)
+    if gatherers and needed > free:
+        yield (
+            f"gather_gradients: {some(gatherers)} needs {format_bytes(needed)} a rank for whole gradients, and "
+            f"{format_bytes(max(free, 0))} will be free. Set gather_gradients=False, and use dszero.tensors.norm, "
+            ".read and .update_grads, self.clip_gradients, or dszero.callbacks.GradientMonitor."
+        )
+    if (names := list(footprint.replicated)) and needed > free:
+        yield (
+            f"optimizer_sharding: {some(names)} steps whole tensors, which needs {format_bytes(needed)} a rank beside "
+            f"its state, and {format_bytes(max(free, 0))} will be free. If it works element by element, set "
+            "optimizer_sharding='elementwise'. Else use an optimizer such as AdamW."
+        )
+
+
+def adaptive_budget(held: StateBytes, given: int | None, device: torch.device, local_ranks: int) -> tuple[int, int]:
+    """The bytes that a rank may use, and those that its weights and gradients take of them."""
+    floor = held.weights + held.gradients
+    total = capacity.total_bytes(device) // (local_ranks if device.type == "cpu" else 1)
+    budget = int(_DEFAULT_BUDGET * total) if given is None else given
+    setting, fix = f"offload.budget={format_bytes(budget)}", "shard over more ranks or at a higher stage."
+    if budget > total:
+        raise ConfigError(f"{setting} is more than the {format_bytes(total)} that a rank has. Lower it.")
+    if 0 < budget < floor:
+        raise ConfigError(
+            f"{setting} cannot be met: a rank's weights and gradients take {format_bytes(floor)}. Raise it, or set "
+            f"it to 0 to move all that can be moved, or {fix}"
+        )
+    if held.total > total:
+        raise ConfigError(
+            f"offload.optimizer='adaptive' steps on the device, where that takes {format_bytes(held.total)} of "
+            f"{format_bytes(total)}. Use offload.optimizer='cpu', or {fix}"
+        )
+    return budget, floor

@@ -1,0 +1,72 @@
+"""Makes `state_dict`, `load_state_dict` and `to` work on a module with sharded parameters."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from dszero.state.params.owners import Owner, owner_of
+from dszero.state.params.record import record_of
+from dszero.state.unguarded import unguarded
+
+
+def install(root: nn.Module) -> None:
+    """Leaves the hooks on exactly those modules that have a sharded parameter now."""
+    for module in root.modules():
+        _remove(module)
+        if any(_sharded(module)):
+            module.register_state_dict_pre_hook(_before_save)
+            module._register_state_dict_hook(_after_save)
+            module._register_load_state_dict_pre_hook(_before_load, with_module=True)
+            module.register_load_state_dict_post_hook(_after_load)
+            vars(module).setdefault("_apply", functools.partial(_apply_to_storage, module))
+
+
+def _remove(module: nn.Module) -> None:
+    registered = (
+        (module._state_dict_pre_hooks, _before_save),
+        (module._state_dict_hooks, _after_save),
+        (module._load_state_dict_pre_hooks, _before_load),
+        (module._load_state_dict_post_hooks, _after_load),
+    )
+    for hooks, ours in registered:
+        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) is ours]:
+            del hooks[key]
+    if getattr(vars(module).get("_apply"), "func", None) is _apply_to_storage:
+        del module._apply
+
+
+def _sharded(module: nn.Module) -> Iterator[tuple[str, Tensor, Owner]]:
+    for name, param in module._parameters.items():
+        if param is not None and (owner := owner_of(param)):
+            yield name, param, owner
+
+
+def _apply_to_storage(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """`module.to(...)` and its like convert what this rank stores."""
+    with unguarded():
+        return type(module)._apply(module, *args, **kwargs)
+
+
+def _before_save(module: nn.Module, *_: Any) -> None:
+    for _name, param, _owner in _sharded(module):
+        record_of(param).is_being_saved = True
+
+
+def _after_save(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, param, owner in _sharded(module):
+        record_of(param).is_being_saved = False
+        if prefix + name in state and (value := owner.for_state_dict(param)) is not None:
+            state[prefix + name] = value
+
+
+def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, param, owner in _sharded(module):
+        if isinstance(value := state.get(prefix + name), Tensor):
+            state[prefix + name] = owner.before_load(param, value)
+
+
+def _after_load(module: nn.Module, _: Any) -> None:
+    for _name, param, owner in _sharded(module):
+        owner.after_load(param)

@@ -1,0 +1,96 @@
+"""All that dszero knows of a sharded parameter. It lives on the parameter, which outlives an engine."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from dszero.state.flat_shard import FlatShardSpec
+from dszero.state.sharded_tensor import ShardedTensor
+from dszero.state.spec import ParamSpec
+
+ATTRIBUTE = "_dszero"
+
+
+@dataclass
+class ParamRecord:
+    spec: ParamSpec
+    sharded: ShardedTensor | None = None
+    """The weight as a `ShardedTensor`. It stays one object, so that tied weights can be recognised."""
+    aliases: list[weakref.ref[ShardedTensor]] = field(default_factory=list)
+    """The views of the weight that the user's code has taken."""
+    on_use: Callable[[Any], Tensor | None] | None = None
+    """Inside a step, provides the tensor for a use of the sharded weight."""
+    is_being_saved: bool = False
+    """Whether `state_dict` is running, which must not all-gather the weight."""
+
+    # Tensor, expert and pipeline parallelism
+    holders: set[Hashable] = field(default_factory=set)
+    """The callers that keep the weight all-gathered."""
+    set_aside: Tensor | None = None
+    """This rank's model-parallel shard, while the parameter holds the full weight."""
+    gradient_check: RemovableHandle | None = None
+
+    # ZeRO-3
+    prefetches: Any = None
+    """The engine's registry of all-gathers in flight."""
+    is_offloaded: bool = False
+    on_disk: Tensor | None = None
+    """The file-backed partition. The engine's own tensor is a copy of it while the weight is in use."""
+    written_version: int | None = None
+    """The parameter's version when its edits were last written to the partition."""
+    written: torch.cuda.Event | None = None
+
+    @property
+    def holds_model_shard(self) -> bool:
+        return self.spec.is_model_sharded and self.set_aside is None
+
+    def as_sharded(self, storage: Tensor, split: FlatShardSpec) -> ShardedTensor:
+        known = self.sharded
+        if known is None or (known.dtype, known.device, known.split) != (storage.dtype, storage.device, split):
+            known = self.sharded = ShardedTensor(storage, split, self.spec.shape)
+        known.local = storage
+        return known
+
+    def for_user(self, shard: ShardedTensor) -> ShardedTensor:
+        """Tracks `shard` and its views, so that they keep their values through a later `param.data = x`."""
+        if shard.aliases is not self.aliases:
+            shard.note_in(self.aliases)
+        return shard
+
+
+def record_of(param: Tensor) -> ParamRecord:
+    return vars(param)[ATTRIBUTE]
+
+
+def spec_of(param: Tensor) -> ParamSpec | None:
+    """None for a parameter that no axis has placed."""
+    record = vars(param).get(ATTRIBUTE)
+    return None if record is None else record.spec
+
+
+def model_spec_of(param: Tensor) -> ParamSpec | None:
+    """The spec, if it has a placement on the tensor- or expert-parallel axis."""
+    spec = spec_of(param)
+    return spec if spec is not None and spec.model_placement is not None else None
+
+
+def shape_of(param: Tensor) -> torch.Size:
+    """The full shape."""
+    if (spec := spec_of(param)) is not None:
+        return spec.shape
+    return vars(param).get("ds_shape", param.shape)  # The user's own `zero.Init` may have partitioned it.
+
+
+def set_spec(param: Tensor, spec: ParamSpec) -> None:
+    vars(param).setdefault(ATTRIBUTE, ParamRecord(spec)).spec = spec
+
+
+def drop_record(param: Tensor) -> None:
+    record = vars(param).pop(ATTRIBUTE, None)
+    if record is not None and record.gradient_check is not None:
+        record.gradient_check.remove()

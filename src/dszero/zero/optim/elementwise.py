@@ -1,0 +1,152 @@
+"""Steps an element-wise optimizer on this rank's flat shards, while the optimizer keeps the module's parameters."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from dszero.errors import ShardError
+from dszero.state.gradients import parameters_of, set_gradient
+from dszero.state.optimizer_state import State, is_placed, place_state
+from dszero.state.params import owners
+from dszero.state.params.record import ATTRIBUTE
+from dszero.state.sharded_tensor import local
+from dszero.zero.engine import Engine
+from dszero.zero.optim import kernels
+
+_FIRST = -1
+"""The id of our post-step hook, which runs before the user's."""
+
+
+def step_elementwise(
+    engine: Engine,
+    optimizer: Optimizer,
+    step: Callable[..., Any],
+    closure: Callable[[], Any] | None,
+    kwargs: dict[str, Any],
+) -> Any:
+    """`step` is the optimizer's own. It runs without the sharded gradients, to count steps and to call its hooks."""
+    hidden: dict[Tensor, Tensor] = {}
+
+    # The update sits inside the closure, so the optimizer's hooks surround it as they do in plain torch.
+    def closure_and_update() -> Any:
+        result = closure() if closure else None
+        hidden.update(_update(engine, optimizer, kwargs))
+        return result
+
+    def show_gradients(*_: Any) -> None:
+        while hidden:
+            set_gradient(*hidden.popitem())
+
+    hooks = vars(optimizer).get("_optimizer_step_post_hooks", OrderedDict())
+    hooks[_FIRST] = show_gradients
+    hooks.move_to_end(_FIRST, last=False)
+    try:
+        return step(closure=closure_and_update, **kwargs)
+    finally:
+        hooks.pop(_FIRST, None)
+        show_gradients()
+
+
+def _update(engine: Engine, optimizer: Optimizer, kwargs: dict[str, Any]) -> dict[Tensor, Tensor]:
+    """Steps the shards. Returns the gradients that it used, which the optimizer's own step must not see."""
+    engine.prepare_for_step()
+    params = [param for param in parameters_of(optimizer) if param in engine.shards]
+    gradients = {}
+    hidden = {}
+    for param in params:
+        shard = engine.shards[param]
+        # A parameter that is its own master is left to the optimizer's own step.
+        if param.grad is not None and shard.master is not param:
+            gradients[param] = engine.shard_of(param, param.grad)
+            hidden[param] = param.grad if engine.view.keeps_gradients_whole else shard.wrap(gradients[param])
+            set_gradient(param, None)
+    if any(map(owners.is_gathered, gradients)):
+        raise ShardError("An optimizer cannot step inside `dszero.gathered`. Leave the block first.")
+    group_of = {param: index for index, group in enumerate(optimizer.param_groups) for param in group["params"]}
+
+    def update(due: Sequence[Tensor]) -> None:
+        for bucket in _buckets(engine, [param for param in due if param in gradients]):
+            groups: dict[int, list[Tensor]] = {}
+            for param in bucket:
+                groups.setdefault(group_of[param], []).append(param)
+            _step_masters(engine, optimizer, groups, gradients, kwargs)
+
+    engine.step(optimizer, update)
+    engine.view.readable.difference_update(params)
+    return hidden
+
+
+def _buckets(engine: Engine, params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """A step takes fp32 copies of its gradients, and temporaries. Slices can be stepped a bucket at a time."""
+    limit = engine.config["zero_optimization"].get("reduce_bucket_size", math.inf)
+    start, size = 0, 0
+    for stop, param in enumerate(params, 1):
+        size += engine.shards[param].master.numel()
+        if size >= limit or stop == len(params):
+            yield params[start:stop]
+            start, size = stop, 0
+
+
+def _step_masters(
+    engine: Engine,
+    optimizer: Optimizer,
+    groups: dict[int, list[Tensor]],
+    gradients: dict[Tensor, Tensor],
+    kwargs: dict[str, Any],
+) -> None:
+    # A rank steps even the parameters of which it holds nothing, so that all ranks have the same keys and counts.
+    state, copies = {}, []
+    stand_ins = {
+        param: stand_in_for(param, engine.shards[param].master) for params in groups.values() for param in params
+    }
+    for index, params in groups.items():
+        group = optimizer.param_groups[index]
+        copies.append({**group, "params": [stand_ins[param] for param in params]})
+        for param in params:
+            shard, own = engine.shards[param], optimizer.state.get(param, {})
+            if not is_placed(own, shard.shape, shard.split):
+                place_state(own, group, shard.shape, shard.split, engine.state_device)
+            stand_in = stand_ins[param]
+            stand_in.grad = gradients[param].to(shard.master)
+            state[stand_in] = {key: local(value) for key, value in own.items()}
+    _run_kernel(engine, optimizer, copies, state, kwargs)
+    for params in groups.values():
+        for param in params:
+            shard, stand_in = engine.shards[param], stand_ins[param]
+            if stand_in.data_ptr() != shard.master.data_ptr():  # The step was `p.data = ...`.
+                shard.master.copy_(stand_in)
+            for key, value in state[stand_in].items():
+                if value is not local(optimizer.state[param].get(key, ...)):
+                    by_element = isinstance(value, Tensor) and value.shape == shard.master.shape
+                    optimizer.state[param][key] = shard.wrap(value) if by_element else value
+
+
+def _run_kernel(
+    engine: Engine,
+    optimizer: Optimizer,
+    groups: list[dict[str, Any]],
+    state: dict[Tensor, State],
+    kwargs: dict[str, Any],
+) -> None:
+    if host_adam := engine.offload.kernel_for(optimizer, groups):
+        host_adam.step(groups, state)
+    elif not kwargs and kernels.can_fuse(optimizer, groups, state):
+        kernels.step_fused(optimizer, groups, state)
+    else:
+        kernels.step_copy(optimizer, groups, state, **kwargs)
+
+
+def stand_in_for(param: Tensor, master: Tensor) -> Tensor:
+    """The master's memory, with the marks that the user has put on the parameter for the optimizer to read."""
+    stand_in = master.detach()
+    marks = {
+        name: value
+        for name, value in vars(param).items()
+        if not name.startswith(("ds_", ATTRIBUTE)) and not callable(value)
+    }
+    vars(stand_in).update(marks)
+    return stand_in

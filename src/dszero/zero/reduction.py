@@ -1,0 +1,96 @@
+"""Runs one backward, and reduces its gradients over the data-parallel ranks."""
+
+import weakref
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from dszero.distributed import ranks
+from dszero.distributed.order import CollectiveOrder
+from dszero.errors import ShardError
+from dszero.utils.patching import replaced
+from dszero.zero.layouts.base import Layout
+
+Gradients = dict[Tensor, Tensor]
+
+
+class Arrivals:
+    """Notices each gradient that autograd accumulates."""
+
+    def __init__(self) -> None:
+        self._listener: Callable[[Tensor], Any] | None = None
+        self._strays: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
+
+    def note(self, param: Tensor) -> None:
+        if self._listener is not None:
+            self._listener(param)
+        elif param.grad is not None:
+            self._strays[param] = weakref.ref(param.grad), param.grad._version
+
+    def sent_to(self, listener: Callable[[Tensor], Any]) -> AbstractContextManager[None]:
+        return replaced(self, "_listener", listener)
+
+    def require_no_strays(self) -> None:
+        """A backward that is not the Trainer's, such as for a saliency map, is fine if its gradients are cleared."""
+        strays, self._strays = self._strays, {}
+        if any(
+            p.grad is not None and p.grad is made() and p.grad._version == version
+            for p, (made, version) in strays.items()
+        ):
+            raise ShardError(
+                "Some gradients come from a backward that the Trainer did not run, so they are not averaged. "
+                "Use self.manual_backward or torch.autograd.grad, or call zero_grad after it."
+            )
+
+
+class Reduction(Protocol):
+    """Either the engine's hooks reduce the gradients, or DeepCompile's graphs do."""
+
+    overwrites_gradients: bool
+
+    def backward(
+        self, run: Callable[[], None], loss: Tensor | None, earlier: Gradients, scale: float | None, defer: bool
+    ) -> tuple[Gradients, Collection[Tensor]]:
+        """Returns this rank's shard of each reduced gradient, and the parameters whose shard includes `earlier`."""
+
+
+class HookReduction:
+    def __init__(self, layout: Layout, arrivals: Arrivals, order: CollectiveOrder) -> None:
+        self._layout = layout
+        self._arrivals = arrivals
+        self._order = order
+        self.overwrites_gradients = layout.overwrites_gradients
+
+    def backward(
+        self, run: Callable[[], None], loss: Tensor | None, earlier: Gradients, scale: float | None, defer: bool
+    ) -> tuple[Gradients, Collection[Tensor]]:
+        engine = self._layout.engine
+        engine.set_gradient_accumulation_boundary(not defer)
+        in_place = self._layout.before_backward(earlier)
+        if scale is not None:
+            for param in in_place:
+                earlier[param].mul_(scale)
+        # `engine.backward` would call `loss.backward` itself, and so bypass the module's own `backward` hook.
+        engine._backward_prologue()
+        arrived: dict[Tensor, int] = {}
+        with self._arrivals.sent_to(lambda param: arrived.setdefault(param, len(arrived) + 1)):
+            run()
+        self._order.end_step()
+        used = [] if defer else self._agree_on_used_parameters(arrived)
+        engine._backward_epilogue()
+        return {} if defer else self._layout.take_reduced({*used, *in_place}), in_place
+
+    def _agree_on_used_parameters(self, arrivals: dict[Tensor, int]) -> list[Tensor]:
+        """The parameters that have a gradient on any rank."""
+        params, layout = list(self._layout.shards), self._layout
+        used = [param in arrivals or layout.has_gradient(param) for param in params]
+        layout.after_backward()
+        order = hash(tuple(arrivals.get(param, 0) for param in params)) // 2
+        *anywhere, highest, lowest = ranks.all_reduce_max([*used, order, -order])
+        params = [param for param, is_used in zip(params, anywhere, strict=True) if is_used]
+        layout.before_reduction(params, alike=highest == -lowest)
+        for param in params:
+            layout.include(param)
+        return params
