@@ -25,7 +25,7 @@ test-slow: $(READY)
 	$(PYTEST) -m slow $(ARGS)
 
 test-cuda: $(READY)
-	$(PYTEST) --simulate-cuda --cases=quick -m 'ranks and not compiles' $(ARGS)
+	$(PYTEST) --simulate-cuda --cases=quick -m 'ranks and not compiles and not real_device' $(ARGS)
 
 test-all: $(READY)
 	$(PYTEST) $(ARGS)

@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import dszero
+from dszero.config.combinations import as_markdown
 from dszero.recipes import GPT, TextData
 from tests.launch.test_front_ends import CLI
 from tests.support.decoders import Decoder, collate, texts, tiny
@@ -60,6 +61,10 @@ def test_the_table_of_what_combines_is_the_validators():
         if works:
             others = ("activation_checkpointing=true", "checkpoint.format=sharded")
             assert any(is_accepted(stage, row, column, *others) for stage in stages)
+
+
+def test_the_manual_has_the_table_and_reasons_that_the_errors_come_from():
+    assert as_markdown() in PAGES["choosing.md"]
 
 
 def test_every_argument_of_the_stock_strategy_has_its_row():

@@ -113,6 +113,7 @@ def test_update_grads(stage, local):
 
 @pytest.mark.ranks(2)
 @sharded_stages
+@pytest.mark.real_device
 def test_a_norm_takes_one_collective_and_a_local_read_none(stage):
     def count(_, module, __):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -47,7 +47,7 @@ def read(param: Tensor, what: str = "weight", local: bool = False, *, optimizer:
     value = _find(view, param, what, optimizer)
     if not is_per_element(what, value, shape(param)):
         return value.clone() if isinstance(value, Tensor) else value
-    part = _sharded.local(_cut(view, param, value)).reshape(-1) if local else _sharded.full_tensor(value)
+    part = _sharded.local(_as_sharded(view, param, value)).reshape(-1) if local else _sharded.full_tensor(value)
     return part.detach().to(
         torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype, copy=True
     )
@@ -116,7 +116,7 @@ def sharded(param: Tensor, what: str = "weight", *, optimizer: Optimizer | None 
     """
     view = view_of(param)
     value = _find(view, param, what, optimizer)
-    return _cut(view, param, value) if is_per_element(what, value, shape(param)) else value
+    return _as_sharded(view, param, value) if is_per_element(what, value, shape(param)) else value
 
 
 def shard(value: Tensor, like: Tensor) -> Tensor:
@@ -202,7 +202,7 @@ def _listed(params: Parameters) -> list[Tensor]:
     return [params] if isinstance(params, Tensor) else list(dict.fromkeys(params))
 
 
-def _cut(view: ShardView | None, param: Tensor, value: Tensor) -> Tensor:
+def _as_sharded(view: ShardView | None, param: Tensor, value: Tensor) -> Tensor:
     if view is None:
         return value
     split = view.split_of(param)

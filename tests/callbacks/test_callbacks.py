@@ -83,7 +83,7 @@ def test_our_callbacks_never_ask_for_whole_gradients():
     with lightning_log() as lines:
         logged(3, [GradientMonitor(), OverflowMonitor(), MemoryMonitor(), ShardedEMA(), look])
     assert set(kinds) == {dszero.tensors.ShardedTensor}
-    assert not any("made whole" in line for line in lines)
+    assert not any("all-gathered" in line for line in lines)
 
 
 @pytest.mark.parametrize("stage", [2, 3])
@@ -121,6 +121,7 @@ class Hungry(Net):
 
 
 @sharded_stages
+@pytest.mark.real_device
 def test_memory_monitor_reports_the_worst_rank_by_phase(stage):
     values = logged(stage, [MemoryMonitor()], Hungry(), batches=4, max_steps=2, accumulate_grad_batches=2)
     kind = "device" if device().type == "cuda" else "host"

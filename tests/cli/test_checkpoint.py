@@ -175,7 +175,7 @@ def test_export_to_a_folder_that_from_pretrained_loads(format, lora, tmp_path):
         patch.setattr(export, "_FILE_BYTES", 2**18 if format == "sharded" else 2**30)
         checkpoint("export", tmp_path / "a.ckpt", folder)
     if lora:
-        loaded = peft.PeftModel.from_pretrained(tiny_gpt2(), folder)
+        loaded = peft.PeftModel.from_pretrained(tiny_gpt2(), folder, torch_device="cpu")
     else:
         loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
         assert (folder / "model.safetensors.index.json").exists() == (format == "sharded")

@@ -60,7 +60,9 @@ def mixtral_trains_right(stage):
     for name in ("grad_norm/total", "update_ratio/total"):
         assert_close(*(model.trainer.callback_metrics[name] for model in models))
     assert len(models[0].trainer.optimizers[0].param_groups) == 2
-    assert dist.get_rank() or all(text in str(lines) for text in ("each 2 divide the experts", "2 layers are divided"))
+    assert dist.get_rank() or all(
+        text in str(lines) for text in ("expert-parallel groups of 2", "2 layers are sharded")
+    )
 
 
 def with_frozen(part):

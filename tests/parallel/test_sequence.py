@@ -229,5 +229,5 @@ def test_lengths_ranks_and_samplers_that_do_not_fit():
         dszero.ConfigError, match=r"does not divide the job's 2 ranks. Use 3 ranks, or parallel.sequence=2"
     ):
         fit(2, llama(), {"parallel": {"sequence": 3}}, data=loader())
-    with pytest.raises(dszero.ConfigError, match="must deal the data to the 1 replica"):
+    with pytest.raises(dszero.ConfigError, match="must split the data over 1 data-parallel rank"):
         fit(2, llama(), SPLIT, data=loader())

@@ -59,7 +59,7 @@ def llama_trains_right(stage):
         models = assert_trains_right(stage, lambda: llama(attention_bias=True), callbacks=callbacks)
     for name in ("grad_norm/total", "update_ratio/total"):
         assert_close(*(model.trainer.callback_metrics[name] for model in models))
-    assert dist.get_rank() or any("21 layers are divided" in line for line in lines)
+    assert dist.get_rank() or any("21 layers are sharded" in line for line in lines)
 
 
 @pytest.mark.ranks(4)
@@ -280,7 +280,7 @@ def test_the_recipe_with_its_fused_layer_passes_verify():
 
 REFUSED = {
     "finds no pair of column and row layers in Net": Net,
-    "frozen gives another result in pieces than whole": lambda: Planned(lambda: nn.Softmax(-1)),
+    "frozen gives another result when sharded": lambda: Planned(lambda: nn.Softmax(-1)),
     "gives another result": lambda: Taught(lambda: nn.Softmax(-1)),
     r"different gradients for frozen\.1\.weight": lambda: Planned(nn.PReLU),
     "norm gets the same input on all ranks": lambda: Planned(plan={"norm": "shared"}),

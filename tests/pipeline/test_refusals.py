@@ -139,9 +139,9 @@ def test_settings_and_loaders_that_do_not_fit():
         dszero.ConfigError, match=r"does not divide the job's 2 ranks. Use 3 ranks, or pipeline.stages=2"
     ):
         trainer_of(piped(3)).fit(Chain(), loader_of(piped()))
-    with pytest.raises(dszero.ConfigError, match="must deal the data to the 1 replica"):
+    with pytest.raises(dszero.ConfigError, match="must split the data over 1 data-parallel rank"):
         trainer_of(piped()).fit(Chain(), loader_of(DDP))
-    with pytest.raises(dszero.ConfigError, match="must deal the data to the 1 replica"):
+    with pytest.raises(dszero.ConfigError, match="must split the data over 1 data-parallel rank"):
         trainer_of(piped()).test(Chain(), loader_of(DDP))
     with pytest.raises(dszero.ConfigError, match="micro_batches=13 is more than the loader's batch_size=12"):
         fit_as(piped(micro_batches=13), Chain())

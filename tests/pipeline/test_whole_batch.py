@@ -296,6 +296,7 @@ def test_a_mean_that_is_written_in_another_way(name):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.real_device
 def test_a_likelihood_of_a_large_result():
     def criterion(x, y):
         return -torch.distributions.Normal(x, 1.0, validate_args=True).log_prob(torch.zeros_like(x)).mean()

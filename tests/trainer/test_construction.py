@@ -81,6 +81,7 @@ def test_a_rank_holds_little_more_than_its_share_at_any_time(layout):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("layout", [3, PIPED])
+@pytest.mark.real_device
 def test_from_pretrained(layout, tmp_path):
     from transformers import AutoModelForCausalLM
 

@@ -1,20 +1,48 @@
-"""Each fault of the bare engine that dszero mends. When one of these fails, DeepSpeed no longer needs that mend."""
+"""Each fault of the bare engine that dszero works around. When one of these fails, its patch is no longer needed.
+
+A fault that shows only on CUDA, or only with a native op, is looked for in DeepSpeed's source.
+"""
+
+import importlib
+import inspect
+import os
+import pickle
+import pkgutil
+import warnings
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from dszero.zero import runtime
+from dszero.utils.patching import replaced, replaced_item
+from dszero.zero import patches, runtime
+from dszero.zero.patches import startup
+from dszero.zero.patches.registry import PATCHES
 from tests.support.ranks import Ranks
 from tests.support.training import device
+
+FAULTS = []
+COVERED = set()
+NOTHING_PERSISTS = {"stage": 3, "stage3_param_persistence_threshold": 0}
+
+
+def fault(*patch_names):
+    def register(probe):
+        FAULTS.append(probe)
+        COVERED.update(patch_names)
+        return probe
+
+    return register
 
 
 @pytest.fixture(scope="module")
 def apart():
     """A bare engine leaves its marks on the process."""
-    ranks = Ranks(1)
+    ranks = Ranks(2)
     yield ranks
     ranks.stop()
 
@@ -22,29 +50,57 @@ def apart():
 def bare(stage, model=None, **more):
     torch.manual_seed(0)
     model = model or nn.Sequential(nn.Linear(400, 400), nn.LayerNorm(400), nn.Linear(400, 400))
-    config = {"train_batch_size": 1, "zero_optimization": {"stage": stage, "reduce_bucket_size": 10**6}, **more}
+    config = {"train_batch_size": 2, "zero_optimization": {"stage": stage, "reduce_bucket_size": 10**6}, **more}
     optimizer = torch.optim.AdamW([param for param in model.parameters() if param.requires_grad], 0.1)
-    with runtime.starting(device(), config) as deepspeed:
+    runtime.connect(device())
+    deepspeed = runtime.import_deepspeed(device())
+    with startup.no_shared_memory_op(deepspeed), startup.device_index_as_local_rank(device()):
         return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], model
+
+
+def offloaded(stage):
+    zero = {"stage": stage, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": 10**6}
+    return bare(stage, zero_optimization=zero, zero_force_ds_cpu_optimizer=False)[0]
 
 
 def ones(dtype=torch.float32):
     return torch.ones(1, 400, device=device(), dtype=dtype)
 
 
+def train(engine):
+    engine.backward(engine(ones()).square().sum())
+    engine.step()
+
+
+def calls(target, name, action):
+    """Whether `action` calls the attribute."""
+    original, seen = getattr(target, name), []
+    with replaced(target, name, lambda *args, **kwargs: seen.append(name) or original(*args, **kwargs)):
+        action()
+    return bool(seen)
+
+
+def source(path):
+    return inspect.getsource(pkgutil.resolve_name(f"deepspeed.{path}"))
+
+
+@fault()
 def it_clips_unless_told_not_to():
     return bare(2)[0].gradient_clipping() == 1.0
 
 
+@fault()
 def it_passes_over_a_misspelt_key():
     return bare(2, gradient_cliping=5)[0].gradient_clipping() != 5
 
 
+@fault()
 def stage_0_in_bf16_takes_a_dummy_step():
     engine, _ = bare(0, bf16={"enabled": True})
     return any(state["step"] == 1 for state in engine.basic_optimizer.state.values())
 
 
+@fault()
 def it_moves_unused_parameters():
     engine, model = bare(2)
     before = model[2].weight.clone()
@@ -53,6 +109,7 @@ def it_moves_unused_parameters():
     return not torch.equal(model[2].weight, before)
 
 
+@fault()
 def it_undoes_an_edit_of_the_weights():
     engine, model = bare(2)
     model[0].weight.data.fill_(7)
@@ -61,16 +118,19 @@ def it_undoes_an_edit_of_the_weights():
     return bool(model[0].weight.max() < 1)
 
 
+@fault("all_gather_on_use")
 def stage_3_computes_on_empty_tensors():
     return bare(3)[1][0].weight.norm().item() == 0
 
 
+@fault()
 def stage_3_leaves_the_weights_empty():
     engine, model = bare(3)
     engine.destroy()
     return model[0].weight.numel() == 0
 
 
+@fault("repeatable_backward")
 def stage_3_cannot_repeat_a_backward():
     engine, _ = bare(3, zero_optimization={"stage": 3, "stage3_param_persistence_threshold": 0})
     loss = engine(ones()).square().sum()
@@ -80,6 +140,7 @@ def stage_3_cannot_repeat_a_backward():
     return True
 
 
+@fault("any_module_output")
 def stage_3_refuses_an_array_as_output():
     model = nn.Linear(400, 1)
     model.forward = lambda _: np.zeros(1)
@@ -88,7 +149,10 @@ def stage_3_refuses_an_array_as_output():
     return True
 
 
+@fault("leaf_reduction")
 def stage_3_never_reduces_a_leaf_module_that_returns_a_dict():
+    warnings.filterwarnings("ignore", "For backward hooks to be called")
+
     def is_reduced(pack):
         model = nn.Sequential(nn.Sequential(layer := nn.Linear(400, 400)))
         model[0].forward = lambda features: pack(result=layer(features))
@@ -99,20 +163,203 @@ def stage_3_never_reduces_a_leaf_module_that_returns_a_dict():
     return is_reduced(lambda result: result) and not is_reduced(dict)
 
 
-FAULTS = [
-    it_clips_unless_told_not_to,
-    it_passes_over_a_misspelt_key,
-    stage_0_in_bf16_takes_a_dummy_step,
-    it_moves_unused_parameters,
-    it_undoes_an_edit_of_the_weights,
-    stage_3_computes_on_empty_tensors,
-    stage_3_leaves_the_weights_empty,
-    stage_3_cannot_repeat_a_backward,
-    stage_3_refuses_an_array_as_output,
-    stage_3_never_reduces_a_leaf_module_that_returns_a_dict,
-]
+@fault("HostAccelerator")
+def its_cpu_accelerator_asks_the_hardware():
+    accelerator = "accelerator.cpu_accelerator:CPU_Accelerator"
+    return "get_numa_cores" in source(f"{accelerator}.device_count") and "mkldnn" in source(
+        f"{accelerator}.is_fp16_supported"
+    )
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
-def test_the_fault_is_still_there(apart, fault):
-    assert apart.run(fault) == [True]
+@fault("device_index_as_local_rank", "device_index_at_stage_3")
+def it_takes_the_local_rank_for_the_device():
+    from deepspeed.runtime.zero import utils
+
+    with replaced_item(os.environ, "LOCAL_RANK", ""), pytest.raises(KeyError, match="LOCAL_RANK"):
+        del os.environ["LOCAL_RANK"]
+        utils.get_lst_from_rank0([1])
+    return "LOCAL_RANK" in source("runtime.engine:DeepSpeedEngine._set_distributed_vars")
+
+
+@fault("no_weight_broadcast")
+def it_always_broadcasts_the_weights():
+    model = nn.Linear(4, 4)
+    nn.init.constant_(model.weight, dist.get_rank())
+    return not bare(1, model)[1].weight.any()
+
+
+@fault("no_shared_memory_op")
+def it_builds_collectives_without_being_asked():
+    return "build_shm_op()" in source("comm.torch:TorchBackend.__init__")
+
+
+@fault("no_cast_of_frozen_weights")
+def it_casts_frozen_weights():
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4).bfloat16())
+    return bare(1, model, bf16={"enabled": True})[1][0].weight.dtype == torch.bfloat16
+
+
+@fault("own_process_groups")
+def it_clones_the_world_group():
+    return bare(1)[0].data_parallel_group is not dist.group.WORLD
+
+
+@fault("gloo_collectives")
+def it_uses_torchs_all_gather_on_any_backend():
+    import deepspeed
+
+    bare(1)
+    return deepspeed.comm.comm.cdb.all_gather_function.__module__.startswith("torch.")
+
+
+@fault("external_backward_at_stage_0")
+def stage_0_refuses_a_plain_backward():
+    return not bare(0)[0]._support_torch_style_backward
+
+
+@fault("small_buckets_at_stage_0")
+def stage_0_has_a_huge_bucket():
+    return inspect.signature(bare(0)[0].allreduce_gradients).parameters["bucket_size"].default >= 5e8
+
+
+@fault("external_loss_scale")
+def its_gradients_stay_scaled():
+    return bare(2, fp16={"enabled": True})[0].optimizer.loss_scale > 1
+
+
+@fault("idle_gradient_hooks")
+def it_takes_the_gradients_of_any_backward():
+    _, model = bare(2)
+    model(ones()).sum().backward()
+    return model[0].weight.grad is None
+
+
+@fault("reduction_in_place")
+def it_flattens_a_flat_bucket():
+    engine, _ = bare(2)
+    return calls(engine.optimizer, "flatten", lambda: engine.backward(engine(ones()).sum()))
+
+
+@fault("ordered_reduction", "checked_collective_order")
+def it_mixes_up_weights_that_the_ranks_use_in_different_orders():
+    from deepspeed.utils import safe_get_full_grad
+
+    def is_wrong(stage):
+        model = nn.ModuleList(nn.Linear(400, 400, bias=False) for _ in range(2))
+        model.forward = lambda x: sum(model[n](x).sum() * (n + 1) for n in [[0, 1], [1, 0]][dist.get_rank()])
+        engine, _ = bare(stage, model, zero_optimization=NOTHING_PERSISTS if stage == 3 else {"stage": 2})
+        engine.backward(engine(ones()))
+        return bool((safe_get_full_grad(model[0].weight) != 1).any())
+
+    return is_wrong(2) and is_wrong(3)
+
+
+@fault("picklable_parameters")
+def its_parameters_cannot_be_pickled():
+    with pytest.raises(TypeError, match="pickle"):
+        pickle.dumps(list(bare(2)[1].parameters()))
+    return True
+
+
+@fault("stage_3_step_without_gradients")
+def stage_3_measures_gradients_even_without_clipping():
+    engine, _ = bare(3, gradient_clipping=0)
+    return calls(engine.optimizer, "_get_norm_groups", lambda: train(engine))
+
+
+@fault("no_offloaded_norms")
+def offload_measures_gradients_even_without_clipping():
+    engine = offloaded(2)
+    return calls(engine.optimizer, "set_norm_for_param_grad_in_gpu", lambda: train(engine))
+
+
+@fault("no_fp32_gradient_buffers")
+def offloaded_stage_3_keeps_fp32_gradients():
+    return offloaded(3).optimizer.fp32_partitioned_groups_flat[0].grad is not None
+
+
+@fault("file_backed_state", "own_sub_group_swapping")
+def only_its_own_optimizer_state_is_swapped():
+    stage3 = "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+    return "_optimizer_states_and_gradient_swap_in" in source(f"{stage3}._prepare_sub_group") and (
+        "self.optimizer.state" in source("runtime.swap_tensor.optimizer_utils:OptimizerSwapper._get_state_tensors")
+    )
+
+
+@fault("own_expert_groups", "no_search_for_moe_layers")
+def it_makes_lasting_groups_for_any_moe_layer():
+    from deepspeed.moe.layer import MoE
+    from deepspeed.utils import groups
+
+    with replaced(groups, "_EXPERT_PARALLEL_GROUP", {}), replaced(groups, "_EXPERT_DATA_PARALLEL_GROUP", {}):
+        bare(0, nn.Sequential(MoE(4, nn.Linear(4, 4), num_experts=2)))[0].destroy()
+        return bool(groups._EXPERT_PARALLEL_GROUP)
+
+
+@fault("ExternallySteppedPipelineEngine", "own_pipeline_engine", "own_pipeline_grid")
+def its_pipeline_steps_only_by_itself():
+    import deepspeed
+    from deepspeed.runtime.pipe import engine, p2p
+
+    runtime.connect(device())
+    with ExitStack() as scope:
+        scope.enter_context(replaced(p2p, "_grid", None))
+        scope.enter_context(replaced(deepspeed.utils.groups, "mpu", None))
+        pipeline, _ = bare(0, deepspeed.PipelineModule([nn.Linear(4, 4), nn.Linear(4, 4)], num_stages=2))
+        with pytest.raises(engine.PipelineError, match="train_batch"):
+            pipeline.step()
+        pipeline.destroy()
+        return p2p._grid is not None
+
+
+@fault("forward_under_functorch")
+def stage_3_communicates_in_a_forward_of_gathered_weights():
+    from deepspeed.zero import GatheredParameters
+
+    engine, model = bare(3, zero_optimization=NOTHING_PERSISTS)
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    with GatheredParameters(list(model.parameters())), torch.no_grad():
+        return calls(coordinator, "fetch_sub_module", lambda: model(ones()))
+
+
+@fault("all_gather_after_writes")
+def its_all_gather_stream_waits_for_no_write():
+    coordinator = "runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
+    return "__allgather_stream.wait_stream" not in source(coordinator)
+
+
+@fault("leaves_only_for_gathering")
+def a_leaf_module_is_always_reduced_as_one():
+    model = nn.Sequential(nn.Sequential(nn.Linear(400, 400)))
+    engine, _ = bare(3, model, zero_optimization={"stage": 3, "leaf_module": {"names": ["0"]}})
+    return model[0] in engine.optimizer.leaf_parameters
+
+
+@fault("rank_local_compilation", "own_runtime", "reported_eager_all_gathers", "torch_restored")
+def deepcompile_depends_on_cuda_and_on_globals():
+    return (
+        "patch_compiled_func()" in source("compile.backend")
+        and "DeepCompileBuilder().load()" in source("compile.util:get_deepcompile_handle")
+        and "_ACTIVE_FALLBACK" in source("compile.z3_eager_fallback:get_active_z3_eager_fallback")
+        and "Scheduler.dead_node_elimination =" in source("compile.inductor")
+    )
+
+
+@pytest.mark.parametrize("probe", FAULTS, ids=lambda probe: probe.__name__)
+def test_the_fault_is_still_there(apart, probe):
+    assert apart.run(probe) == [True, True]
+
+
+def test_each_patch_has_a_reason_and_a_fault():
+    runtime.import_deepspeed(torch.device("cpu"))
+    modules = [
+        importlib.import_module(f"{patches.__name__}.{each.name}") for each in pkgutil.iter_modules(patches.__path__)
+    ]
+    subclasses = {
+        name: kind.__doc__
+        for module in modules
+        for name, kind in inspect.getmembers(module, inspect.isclass)
+        if kind.__module__ == module.__name__ and "deepspeed" in kind.__base__.__module__
+    }
+    assert (PATCHES | subclasses).keys() == COVERED
+    assert all((PATCHES | subclasses).values())

@@ -58,8 +58,10 @@ class GradientMonitor(Monitor):
         if not self._before:
             return
         self._note_clipping(trainer)
-        before, self._before = self._before, {}
-        clipped, self._clipped = self._clipped, []
+        before = self._before
+        self._before = {}
+        clipped = self._clipped
+        self._clipped = []
         updates = [record.weight for record in before.values()]
         weight_norms = tensors.norms(updates).tolist()
         torch._foreach_sub_(list(map(tensors.held, updates)), [tensors.held(tensors.sharded(p)) for p in before])
@@ -72,7 +74,8 @@ class GradientMonitor(Monitor):
         metrics = {}
         for layer, rows in layers.items():
             gradient, weight, update = (math.hypot(*column) for column in zip(*rows, strict=True))
-            metrics[f"grad_norm/{layer}"], metrics[f"weight_norm/{layer}"] = gradient, weight
+            metrics[f"grad_norm/{layer}"] = gradient
+            metrics[f"weight_norm/{layer}"] = weight
             metrics[f"update_ratio/{layer}"] = update / weight if weight else math.nan
         elements = sum(tensors.shape(param).numel() for param in before)
         metrics["grad_zero_share"] = 1 - sum(record.non_zero for record in before.values()) / elements

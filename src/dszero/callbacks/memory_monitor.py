@@ -55,7 +55,8 @@ class MemoryMonitor(Monitor):
         self._stop_sampling()
         if trainer.fit_loop._should_accumulate():  # The window's batches are logged as one step.
             return
-        metrics, self._metrics = dict(sorted(self._metrics.items())), {}
+        metrics = dict(sorted(self._metrics.items()))
+        self._metrics = {}
         own = torch.tensor(list(metrics.values()), device=trainer.strategy.root_device)
         worst = trainer.strategy.reduce(own, torch.distributed.group.WORLD, reduce_op="max").tolist()
         self.publish(trainer, {f"memory/{name}": value for name, value in zip(metrics, worst, strict=True)})
@@ -95,7 +96,8 @@ class MemoryMonitor(Monitor):
 class _HostPeak:
     def __init__(self) -> None:
         self.stopped = threading.Event()
-        self._process, self._peak = psutil.Process(), 0
+        self._process = psutil.Process()
+        self._peak = 0
         threading.Thread(target=self._sample, name="dszero-memory", daemon=True).start()
 
     def _sample(self) -> None:
@@ -105,5 +107,6 @@ class _HostPeak:
 
     def read_and_reset(self) -> tuple[int, int]:
         now = self._process.memory_info().rss
-        peak, self._peak = max(self._peak, now), now
+        peak = max(self._peak, now)
+        self._peak = now
         return now, peak

@@ -37,7 +37,8 @@ class OverflowMonitor(Monitor):
         params = {name: p for name, p in pl_module.named_parameters() if p in stepped and p.grad is not None}
         largest = tensors.norms([tensors.sharded(param, "grad") for param in params.values()], math.inf)
         names = [name for name, value in zip(params, largest.tolist(), strict=True) if not math.isfinite(value)]
-        index, scale = trainer.optimizers.index(optimizer), _loss_scale(trainer)
+        index = trainer.optimizers.index(optimizer)
+        scale = _loss_scale(trainer)
         self._in_a_row[index] = self._in_a_row.get(index, 0) + 1 if names else 0
         metrics = {
             "skipped_steps": self.skipped_steps + bool(names),
@@ -48,7 +49,8 @@ class OverflowMonitor(Monitor):
         if not names:
             return
 
-        self.skipped_steps, self.non_finite = self.skipped_steps + 1, names
+        self.skipped_steps = self.skipped_steps + 1
+        self.non_finite = names
         if self._in_a_row[index] >= self.max_skipped_in_a_row:
             raise NonFiniteError(
                 f"{self._in_a_row[index]} steps in a row had gradients that were not finite, in {some(names)}. "
@@ -65,7 +67,8 @@ class OverflowMonitor(Monitor):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.skipped_steps, self._in_a_row = state_dict["skipped_steps"], dict(state_dict["in_a_row"])
+        self.skipped_steps = state_dict["skipped_steps"]
+        self._in_a_row = dict(state_dict["in_a_row"])
 
 
 def _loss_scale(trainer: Trainer) -> float | None:

@@ -25,7 +25,9 @@ class ShardedEMA(Callback):
         if not isinstance(decay, int | float) or not 0 <= decay <= 1:
             raise ConfigError(f"ShardedEMA.decay: {decay!r} is not valid. Set it to a number from 0 to 1.")
         require_count(self, "every_n_steps", every_n_steps)
-        self.decay, self.every_n_steps, self.validate = decay, every_n_steps, validate
+        self.decay = decay
+        self.every_n_steps = every_n_steps
+        self.validate = validate
         self.averages: dict[str, Tensor] = {}
         self._steps = 0
         self._step_at_batch_start = 0
@@ -107,7 +109,8 @@ class ShardedEMA(Callback):
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.averages, self._steps = dict(state_dict["averages"]), state_dict["steps"]
+        self.averages = dict(state_dict["averages"])
+        self._steps = state_dict["steps"]
 
     @property
     @override
@@ -136,6 +139,7 @@ class ShardedEMA(Callback):
 
     @torch.no_grad()
     def _swap_out(self) -> None:
-        raw, self._raw = self._raw, {}
+        raw = self._raw
+        self._raw = {}
         for param, weight in raw.items():
             tensors.write(param, "weight", weight)

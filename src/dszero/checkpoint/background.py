@@ -31,8 +31,10 @@ class BackgroundSave:
             self.finish()
 
     def finish(self) -> None:
-        running, self._running = self._running, None
-        afterwards, self._afterwards = self._afterwards, []
+        running = self._running
+        self._running = None
+        afterwards = self._afterwards
+        self._afterwards = []
         if running is not None:
             running.result()
         for action in afterwards:

@@ -17,7 +17,9 @@ class Share(NamedTuple):
 
     def of(self, sizes: dict[T, int]) -> list[T]:
         """A run of the items, with about an equal part of the bytes."""
-        total, start, own = sum(sizes.values()) + 1, 0, []
+        total = sum(sizes.values()) + 1
+        start = 0
+        own = []
         for item, size in sizes.items():
             own += [item] * ((start + size // 2) * self.among // total == self.place)
             start += size

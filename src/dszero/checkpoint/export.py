@@ -18,7 +18,9 @@ from dszero.errors import CheckpointError, some
 from dszero.state.masters import merge_edits
 
 _FILE_BYTES = 4 * 2**30
-_CONFIG, _ADAPTER_CONFIG, _GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
+_CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_GENERATION_CONFIG = "generation_config.json"
 
 
 def describe_pretrained(module: nn.Module, prefix: str = "") -> dict[str, dict[str, str]]:
@@ -111,7 +113,8 @@ def write_pretrained(weights: Weights, files: dict[str, str], target: Path, prog
 
 def _save_model(weights: Weights, folder: Path, ties: bool, progress: Callable[[], Any]) -> None:
     groups: list[list[str]] = [[]]
-    seen, total = set(), 0
+    seen = set()
+    total = 0
     for name, value in weights.saved.items():
         if not ties or tree.identity(value) not in seen:  # `from_pretrained` ties the others again.
             seen.add(tree.identity(value))

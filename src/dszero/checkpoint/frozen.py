@@ -49,9 +49,11 @@ def _checksum(weight: Tensor, dtype: torch.dtype) -> int:
     """This rank's term of a sum over the elements, in which each counts by its position."""
     if isinstance(weight, ShardedTensor):
         own = weight.split.counted(ranks.rank())
-        values, offset = weight.local[: own.stop - own.start], own.start
+        values = weight.local[: own.stop - own.start]
+        offset = own.start
     else:
-        values, offset = weight.reshape(-1)[: 0 if ranks.rank() else None], 0
+        values = weight.reshape(-1)[: 0 if ranks.rank() else None]
+        offset = 0
     total = torch.zeros((), dtype=torch.int64, device=values.device)
     for start in range(0, values.numel(), _BLOCK):
         total += checksum(values[start : start + _BLOCK].to(dtype), offset + start)

@@ -26,7 +26,8 @@ from dszero_configs.schema import CheckpointConfig
 
 class Checkpoints:
     def __init__(self, config: CheckpointConfig, view: ShardView) -> None:
-        self.config, self.view = config, view
+        self.config = config
+        self.view = view
         self.background = BackgroundSave()
         self._as_built: dict[str, frozen.Fingerprint] | None = None
         self._left_out: dict[str, frozen.Fingerprint] = {}
@@ -104,7 +105,8 @@ class Checkpoints:
         return read_on_all_ranks(path, weights_only, plugin)
 
     def load_module(self, checkpoint: Mapping[str, Any], strict: bool) -> None:
-        module, state = self.view.module, checkpoint["state_dict"]
+        module = self.view.module
+        state = checkpoint["state_dict"]
         self.view.send_local_writes()
         own = module.state_dict()
         left_out = {k: v for k, v in checkpoint.get(OURS, {}).get("left_out", {}).items() if k not in state}
@@ -134,7 +136,8 @@ class Checkpoints:
 
     def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
         """The engine must be running, so that each rank can read just its own slices."""
-        saved, masters = checkpoint["optimizer_states"], dict[Tensor, Tensor]()
+        saved = checkpoint["optimizer_states"]
+        masters: dict[Tensor, Tensor] = {}
         with ranks.failing_together():
             if len(saved) != len(self.view.optimizers):
                 count = len(self.view.optimizers)

@@ -31,7 +31,8 @@ def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str,
     if "param_groups" not in saved:  # A wrapper may have a format of its own.
         if saved:
             _load(view, optimizer, saved)
-        masters, params = saved.get("master_weights", {}), view.module.named_parameters()
+        masters = saved.get("master_weights", {})
+        params = view.module.named_parameters()
         return {p: masters[name] for name, p in params if name in masters and masters[name].shape == shape_of(p)}
     owners = _owners_by_name(view, optimizer, saved) or _owners_by_position(optimizer, saved)
     numbers = {param: number for number, param in enumerate(parameters_of(optimizer))}
@@ -55,7 +56,8 @@ def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str,
         exact = {key: value for key, value in ordinary["state"][numbers[param]].items() if isinstance(value, Tensor)}
         optimizer.state[param].update({**exact, **held_back[param]})
 
-    masters, names = saved.get("master_weights", {}), saved.get("param_names", {})
+    masters = saved.get("master_weights", {})
+    names = saved.get("param_names", {})
     found = {owners[number]: masters[name] for number, name in names.items() if name in masters}
     return {param: master for param, master in found.items() if master.shape == shape_of(param)}
 
@@ -88,7 +90,8 @@ def _numbers(state: dict[str, Any]) -> list[int]:
 
 def _owners_by_name(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, Tensor] | None:
     """None if names cannot tell: plain Lightning saves none, and `on_load_checkpoint` may have renamed the weights."""
-    params, names = dict(view.module.named_parameters(remove_duplicate=False)), saved.get("param_names", {})
+    params = dict(view.module.named_parameters(remove_duplicate=False))
+    names = saved.get("param_names", {})
     if not all(names.get(number) in params for number in _numbers(saved)):
         return None
     groups = [[params[names[number]] for number in group["params"]] for group in saved["param_groups"]]

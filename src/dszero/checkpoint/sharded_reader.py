@@ -139,16 +139,17 @@ def lacking_files(metadata: Metadata, sizes: dict[str, int]) -> list[str]:
 def _stored(folder: Location, metadata: Metadata, key: str, shape: list[int]) -> StoredTensor:
     entry = metadata.state_dict_metadata[key]
     assert isinstance(entry, TensorStorageMetadata)
-    pieces, end = [], 0
+    runs = []
+    end = 0
     for chunk in sorted(entry.chunks, key=lambda chunk: chunk.offsets[0]):
         if chunk.offsets[0] == end:
             span = metadata.storage_data[MetadataIndex(key, chunk.offsets)]
             fill = functools.partial(_read_chunk, folder, metadata, span, chunk.sizes[0])
-            pieces.append(Chunk(end, chunk.sizes[0], fill))
+            runs.append(Chunk(end, chunk.sizes[0], fill))
             end += chunk.sizes[0]
     if end != torch.Size(shape).numel():
         raise CheckpointError(f"Cannot load the checkpoint {folder}: its shards do not cover {key}.")
-    return StoredTensor(pieces, shape, entry.properties.dtype)
+    return StoredTensor(runs, shape, entry.properties.dtype)
 
 
 def _read_skeleton(folder: Location, metadata: Metadata) -> io.BytesIO:
@@ -177,7 +178,8 @@ def _buffer(size: int) -> Tensor:
 
 def _read_bytes(folder: Location, metadata: Metadata, span: Any, out: Tensor) -> None:
     """A chunk is a `torch.save` of one flat tensor. Its bytes go straight to `out`, with nothing unpickled."""
-    name, data = folder / span.relative_path, out.numpy()
+    name = folder / span.relative_path
+    data = out.numpy()
     with explained("load", folder), _opened(folder, span) as file:
         try:
             file.seek(torch._C.PyTorchFileReader(file).get_record_offset("data/0"))  # type: ignore[attr-defined]

@@ -165,12 +165,15 @@ class Shards(DefaultSavePlanner):
     def _files(self) -> Iterator[list[WriteItem]]:
         """The writer keeps a host copy of all that goes into one file, so each file takes a small share."""
         sizes = [_bytes(item) for item in self._items]
-        limit, start, total = max(sum(sizes) // 32, _SMALLEST_FILE), 0, 0
+        limit = max(sum(sizes) // 32, _SMALLEST_FILE)
+        start = 0
+        total = 0
         for index, size in enumerate(sizes, 1):
             total += size
             if total >= limit or index == len(sizes):
                 yield self._items[start:index]
-                start, total = index, 0
+                start = index
+                total = 0
 
     def _commit(self, folder: Location, target: Location, written: list[tuple[Any, ...]]) -> None:
         _, metadata = create_default_global_save_plan([SavePlan(items) for items, *_ in written])

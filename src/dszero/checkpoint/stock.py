@@ -33,7 +33,7 @@ class _Member:
 
     name: str
     buffer: int
-    cut: Callable[[Sequence[Tensor]], Tensor]
+    extract: Callable[[Sequence[Tensor]], Tensor]
 
 
 def is_stock(folder: Path) -> bool:
@@ -45,15 +45,14 @@ def read_stock(folder: Path) -> Checkpoint:
     with explained("load", folder):
         if (folder / "latest").is_file():
             folder = folder / (folder / "latest").read_text(encoding="utf-8").strip()
-        models, zeros = (
-            _load_ranks(folder, "model"),
-            [each["optimizer_state_dict"] for each in _load_ranks(folder, "optim")],
-        )
+        models = _load_ranks(folder, "model")
+        zeros = [each["optimizer_state_dict"] for each in _load_ranks(folder, "optim")]
         if not models or not zeros or "pytorch-lightning_version" not in models[0]:
             raise CheckpointError(
                 f"{folder} is not from Lightning's DeepSpeed strategy at stage 1, 2 or 3, or lacks files."
             )
-        model, partitioned = models[0], "fp32_flat_groups" in zeros[0]
+        model = models[0]
+        partitioned = "fp32_flat_groups" in zeros[0]
         if model["mp_world_size"] != 1:
             raise CheckpointError(f"{folder} comes from a model-parallel run, which dszero cannot convert.")
         if len(zeros) != model["dp_world_size"] or (partitioned and len(models) != len(zeros)):
@@ -77,7 +76,7 @@ def _assemble(models: list[dict[str, Any]], zeros: list[dict[str, Any]], partiti
     model = models[0]
     members = list(_partitioned(model, len(zeros)) if partitioned else _end_to_end(model, zeros[0]))
     masters_key = "fp32_flat_groups" if partitioned else "single_partition_of_fp32_groups"
-    masters = {member.name: member.cut([zero[masters_key][member.buffer] for zero in zeros]) for member in members}
+    masters = {member.name: member.extract([zero[masters_key][member.buffer] for zero in zeros]) for member in members}
 
     state = {**model["module"], **masters}
     for name, shape in (model["frozen_param_shapes"] or {}).items() if partitioned else ():
@@ -108,7 +107,7 @@ def _optimizer(parts: list[dict[str, Any]], members: list[_Member]) -> dict[str,
             result["param_names"][number] = member.name
             for key, value in parts[0]["state"].get(member.buffer, {}).items():
                 if isinstance(value, Tensor) and value.ndim:
-                    value = member.cut([part["state"][member.buffer][key] for part in parts])
+                    value = member.extract([part["state"][member.buffer][key] for part in parts])
                 elif (
                     key == "step"
                 ):  # Each parameter needs a counter of its own, and DeepSpeed's optimizers keep an int.
@@ -147,10 +146,10 @@ def _joined(parts: Sequence[Tensor], offset: int, shape: torch.Size) -> Tensor:
     starts = list(itertools.accumulate((part.numel() for part in parts), initial=-offset))
     if starts[-1] < shape.numel():
         raise CheckpointError("The checkpoint's shards are smaller than its parameters.")
-    pieces = [
+    chunks = [
         Chunk(start, part.numel(), functools.partial(_fill, part)) for start, part in zip(starts, parts, strict=False)
     ]
-    return StoredTensor(pieces, shape, parts[0].dtype)
+    return StoredTensor(chunks, shape, parts[0].dtype)
 
 
 def _fill(part: Tensor, out: Tensor, first: int) -> None:

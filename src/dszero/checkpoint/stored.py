@@ -26,15 +26,16 @@ class Chunk:
 class StoredTensor(WithoutStorage):
     """Lets each rank read only its own slice. To any other use, it is the whole tensor, read at that moment."""
 
-    _pieces: Sequence[Chunk]
+    _chunks: Sequence[Chunk]
     _value: Tensor | None
 
     @staticmethod
     def __new__(
-        cls: type["StoredTensor"], pieces: Sequence[Chunk], shape: Sequence[int], dtype: torch.dtype
+        cls: type["StoredTensor"], chunks: Sequence[Chunk], shape: Sequence[int], dtype: torch.dtype
     ) -> "StoredTensor":
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-        self._pieces, self._value = pieces, None
+        self._chunks = chunks
+        self._value = None
         return self
 
     def read_slice(self, part: slice) -> Tensor:
@@ -44,10 +45,11 @@ class StoredTensor(WithoutStorage):
     def _fill(self, out: Tensor, start: int) -> Tensor:
         if self._value is not None:
             return out.copy_(self._value.view(-1)[start : start + out.numel()])
-        for piece in self._pieces:
-            first, last = max(piece.start, start), min(piece.start + piece.size, start + out.numel())
+        for chunk in self._chunks:
+            first = max(chunk.start, start)
+            last = min(chunk.start + chunk.size, start + out.numel())
             if first < last:
-                piece.fill(out[first - start : last - start], first - piece.start)
+                chunk.fill(out[first - start : last - start], first - chunk.start)
         return out
 
     def read(self) -> Tensor:

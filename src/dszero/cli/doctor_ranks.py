@@ -21,7 +21,9 @@ from dszero.frontends.trainer.strategy import DSZeroStrategy
 from dszero.recipes import GPT
 from dszero.verification.verify import verify
 
-_WORDS, _TOKENS, _STEPS = 256, 16, 3
+_WORDS = 256
+_TOKENS = 16
+_STEPS = 3
 CAUSE = "dszero doctor: "
 """Starts the line with a rank's error."""
 _TOLERANCE = 1e-5
@@ -83,8 +85,10 @@ def _stage_3(**settings: Any) -> dict[str, Any]:
 
 def features(on_gpu: bool, folder: str) -> dict[str, Feature]:
     """The slowest come last, in case the time runs out."""
-    shared, backend = {"2 ranks"}, "inductor" if on_gpu else "aot_eager"
-    deep, native = {"method": "deepcompile", "backend": "aot_eager"}, {"DeepCompileBuilder"} if on_gpu else set()
+    shared = {"2 ranks"}
+    backend = "inductor" if on_gpu else "aot_eager"
+    deep = {"method": "deepcompile", "backend": "aot_eager"}
+    native = {"DeepCompileBuilder"} if on_gpu else set()
     on_disk = {"optimizer": "nvme", "parameters": "nvme", "nvme_path": folder}
     return {
         **{f"stage {stage}": Feature({"stage": stage}) for stage in range(3)},
@@ -139,10 +143,8 @@ def _error_after_resuming(feature: Feature, flags: dict[str, Any], path: Path) -
 
 def train(names: list[str], device_type: str, folder: str) -> None:
     """On each rank of a process group. Rank 0 prints one line of JSON for each feature."""
-    known, flags = (
-        features(device_type == "cuda", folder),
-        {"accelerator": device_type, "devices": dist.get_world_size()},
-    )
+    known = features(device_type == "cuda", folder)
+    flags = {"accelerator": device_type, "devices": dist.get_world_size()}
     for number, name in enumerate(names):
         try:
             result = _compare(known[name], flags, Path(folder) / f"{number}.ckpt")

@@ -36,7 +36,8 @@ class Row(NamedTuple):
 def print_table() -> bool:
     """Returns whether all that could run agrees with DDP."""
     gpus = torch.cuda.device_count()
-    device, count = torch.device("cuda" if gpus else "cpu"), min(gpus, 2) or 2
+    device = torch.device("cuda" if gpus else "cpu")
+    count = min(gpus, 2) or 2
     print(f"\nA tiny model against DDP, on {count} {device.type} rank{'s' * (count > 1)}:\n")
     print(f"| {'Feature':<24} | Result | Detail |\n|{'-' * 26}|--------|--------|", flush=True)
     is_well = True
@@ -48,7 +49,9 @@ def print_table() -> bool:
 
 
 def rows(device: torch.device, count: int) -> Iterator[Row]:
-    deadline, due, skipped = time.monotonic() + SECONDS, [], []
+    deadline = time.monotonic() + SECONDS
+    due = []
+    skipped = []
     for name, feature in features(device.type == "cuda", "").items():
         if lack := next(filter(None, (_lack(need, device, count) for need in sorted(feature.needs))), None):
             skipped.append(Row(name, "skip", lack))
@@ -78,10 +81,12 @@ def _lack(need: str, device: torch.device, count: int) -> str | None:
 def _train(names: list[str], device: torch.device, count: int, deadline: float) -> Generator[Row, None, None]:
     """Ends with the first feature that raises, crashes or hangs."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as scope:
-        logs, ranks = [Path(folder) / f"rank-{rank}.txt" for rank in range(count)], []
+        logs = [Path(folder) / f"rank-{rank}.txt" for rank in range(count)]
+        ranks = []
         command = [sys.executable, "-c", _RANK, device.type, str(count), folder, *names]
         for rank, log in enumerate(logs):
-            output, errors = subprocess.DEVNULL if rank else subprocess.PIPE, scope.enter_context(log.open("w"))
+            output = subprocess.DEVNULL if rank else subprocess.PIPE
+            errors = scope.enter_context(log.open("w"))
             process = subprocess.Popen(command, env=_variables(rank), cwd=folder, stdout=output, stderr=errors)
             scope.enter_context(process)
             scope.callback(process.kill)

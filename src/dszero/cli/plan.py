@@ -35,7 +35,8 @@ def main(arguments: argparse.Namespace) -> None:
     config, builder = compose(arguments.overrides)
     module, batch, settings = _build(config, builder)
     set_default_devices(trainer := config.trainer)
-    each, nodes = trainer.devices, trainer.get("num_nodes", 1)
+    each = trainer.devices
+    nodes = trainer.get("num_nodes", 1)
     each = None if each in ("auto", -1) else len(each) if hasattr(each, "append") else each
     require("trainer.", devices=(1 if each is None else each, integer(1)), num_nodes=(nodes, integer(1)))
     if each is None and nodes > 1:

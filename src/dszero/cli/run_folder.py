@@ -13,7 +13,8 @@ from dszero.launch.torchrun import agents_store
 
 @functools.cache
 def run_name() -> str:
-    variables, now = os.environ, datetime.now().strftime("%Y-%m-%d/%H-%M-%S")
+    variables = os.environ
+    now = datetime.now().strftime("%Y-%m-%d/%H-%M-%S")
     if SLURMEnvironment.detect() and "SLURM_JOB_ID" in variables:  # A job may run several commands.
         return f"slurm-{variables['SLURM_JOB_ID']}/{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
     if not TorchElasticEnvironment.detect():

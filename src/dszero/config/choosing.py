@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from dszero.config.combinations import combination_problems, parallel_problems
+from dszero.config.combinations import combination_problems
 from dszero.config.estimates import Choice
 from dszero.config.settings import Settings
 from dszero.config.validate import document_problems
@@ -10,7 +10,8 @@ from dszero.config.validate import document_problems
 
 def keeping_to(settings: Settings, choice: Choice) -> Choice | None:
     """`choice`, with all that the user has set apart from the stage. None if the two do not go together."""
-    offload, stages = settings.offload, settings.pipeline.stages
+    offload = settings.offload
+    stages = settings.pipeline.stages
     given = {name: place for name in ("optimizer", "parameters") if (place := getattr(offload, name)) != "none"}
     choice = dataclasses.replace(
         choice,
@@ -23,8 +24,9 @@ def keeping_to(settings: Settings, choice: Choice) -> Choice | None:
     chosen = applied(choice, dataclasses.replace(settings, offload=dataclasses.replace(offload, nvme_path="a folder")))
     problems = [
         *document_problems(chosen.deepspeed, chosen.stage),
-        *combination_problems(chosen.stage, chosen.deepspeed, chosen.pipeline, chosen.compile, chosen.offload),
-        *parallel_problems(chosen.parallel, chosen.stage, chosen.deepspeed, chosen.pipeline, chosen.compile),
+        *combination_problems(
+            chosen.stage, chosen.deepspeed, chosen.pipeline, chosen.compile, chosen.offload, chosen.parallel
+        ),
     ]
     return None if problems else choice
 

@@ -1,6 +1,8 @@
-"""Settings that are valid by themselves, and do not go together."""
+"""The one table of which settings combine, and why the others do not. The errors and the manual come from it."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from dszero.config.document import Document
@@ -20,32 +22,128 @@ _IGNORED_BY_DEEPCOMPILE = (
 )
 
 
+PIPELINE = "pipeline.stages=2"
+TORCH_COMPILE = "compile.method=torch"
+DEEPCOMPILE = "compile.method=deepcompile"
+ADAPTIVE = "offload.optimizer=adaptive"
+OFFLOAD = ("offload.optimizer=cpu", "offload.optimizer=nvme", "offload.parameters=cpu", "offload.parameters=nvme")
+TENSOR = "parallel.tensor=2"
+SEQUENCE = "parallel.sequence=2"
+EXPERT = "parallel.expert=2"
+COMPILE = (TORCH_COMPILE, DEEPCOMPILE)
+PARALLEL = (TENSOR, SEQUENCE, EXPERT)
+FEATURES = (PIPELINE, *COMPILE, *OFFLOAD, ADAPTIVE, *PARALLEL)
+"""Each is named by an override that turns it on. A 2 stands for any size above 1."""
+
+
+@dataclass(frozen=True)
+class Stages:
+    features: tuple[str, ...]
+    stages: tuple[int, ...]
+    reason: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Conflict:
+    features: tuple[str, ...]
+    others: tuple[str, ...]
+    reason: str
+    fix: str = "Remove one of the two"
+    others_name: str | None = None
+    """What an error calls the others, if not by their setting."""
+
+
+STAGES = (
+    Stages(
+        (PIPELINE,), (0, 1), "ZeRO would communicate for every micro-batch", "Set stage=1, or remove the pipeline"
+    ),
+    Stages(
+        (DEEPCOMPILE, ADAPTIVE), (1, 2, 3), "DeepCompile rewrites the communication of stages 1 to 3",
+        "Set stage=1, or compile.method='torch'",
+    ),
+    Stages(OFFLOAD[:1], (1, 2, 3), "DeepSpeed offloads only optimizer state that is sharded", "Set stage=2"),
+    Stages(OFFLOAD[1:], (3,), "only stage 3 loads weights and state a part at a time", "Set stage=3"),
+)  # fmt: skip
+CONFLICTS = (
+    Conflict((PIPELINE,), OFFLOAD, "a pipeline does not yet take gradients from the host", others_name="offload"),
+    Conflict((*COMPILE, ADAPTIVE), (PIPELINE,), "a pipeline intercepts each layer's call, which a graph would hide"),
+    Conflict(
+        OFFLOAD, (DEEPCOMPILE,), "its graphs keep shards and gradients on the device",
+        "Use 'adaptive' offload, or compile.method='torch'", "DeepCompile",
+    ),
+    Conflict((TENSOR,), (EXPERT, SEQUENCE), "the two do not yet shard one layer together"),
+    Conflict((EXPERT,), (SEQUENCE,), "the token dispatch does not yet know of split sequences"),
+    Conflict(PARALLEL, (PIPELINE,), "a weight cannot yet be placed on both axes"),
+    Conflict(PARALLEL, (*COMPILE, ADAPTIVE), "its collectives are not yet traced into graphs"),
+    Conflict(
+        (ADAPTIVE,), (TORCH_COMPILE,), "it follows DeepCompile's backward", "Set compile.method='deepcompile'"
+    ),
+)  # fmt: skip
+
+
 def combination_problems(
-    stage: Any, document: Document, pipeline: PipelineConfig, compile: CompileConfig, offload: OffloadConfig
+    stage: Any,
+    document: Document,
+    pipeline: PipelineConfig,
+    compile: CompileConfig,
+    offload: OffloadConfig,
+    parallel: ParallelConfig,
 ) -> Iterator[str]:
-    yield from _pipeline_problems(pipeline, stage, document)
-    yield from _compile_problems(compile, stage, document)
+    active = _active({"pipeline": pipeline, "compile": compile, "offload": offload, "parallel": parallel})
+    for rule in STAGES if stage in range(4) else ():
+        for feature in (each for each in rule.features if each in active and stage not in rule.stages):
+            needed = " or ".join(", ".join(map(str, rule.stages)).rsplit(", ", 1))
+            yield f"{active[feature]} needs stage {needed}, but stage={stage}: {rule.reason}. {rule.fix}."
+    for conflict in CONFLICTS:
+        for feature, other in itertools.product(conflict.features, conflict.others):
+            if feature in active and other in active:
+                name = conflict.others_name or active[other]
+                yield f"{active[feature]} does not work with {name}: {conflict.reason}. {conflict.fix}."
+    yield from _pipeline_problems(pipeline, document)
+    yield from _compile_problems(compile, document)
     yield from _offload_problems(offload, stage, document, compile)
-    if pipeline.stages > 1 and {offload.optimizer, offload.parameters} & {"cpu", "nvme"}:
-        yield f"pipeline.stages={pipeline.stages} does not work with offload. Remove one of the two."
-    if pipeline.stages > 1 and compile.method != "none":
-        yield (
-            f"compile.method={compile.method!r} does not work with pipeline.stages={pipeline.stages}, which watches "
-            "each layer as it runs. Remove one of the two."
-        )
-
-
-def parallel_problems(
-    parallel: ParallelConfig, stage: Any, document: Document, pipeline: PipelineConfig, compile: CompileConfig
-) -> Iterator[str]:
-    ours = [f"parallel.{name}={size}" for name, size in vars(parallel).items() if size > 1]
-    others = [f"pipeline.stages={pipeline.stages}"] * (pipeline.stages > 1)
-    others += [f"compile.method={compile.method!r}"] * (compile.method != "none")
-    for other in (*ours[1:], *others) if ours else ():
-        yield f"{ours[0]} does not work with {other}. Remove one of the two."
     for path in ("zero_optimization.contiguous_gradients", "zero_optimization.reduce_scatter"):
         if parallel.expert > 1 and stage in (1, 2) and document.get(path) is False:
             yield f"{document.where(path)}: stage {stage} needs it to tell experts from other weights. Remove it."
+
+
+def _active(sections: dict[str, Any]) -> dict[str, str]:
+    """The features that are on, each with its setting as the user wrote it."""
+    active = {}
+    for feature in FEATURES:
+        path, _, wanted = feature.partition("=")
+        section, _, key = path.partition(".")
+        value = getattr(sections[section], key)
+        if value > 1 if wanted == "2" else value == wanted:
+            active[feature] = f"{path}={value!r}"
+    return active
+
+
+def as_markdown() -> str:
+    """The table and its reasons, as the manual shows them."""
+    stages = {f"stage={stage}": stage for stage in range(4)}
+    columns = [*stages, PIPELINE, *COMPILE, *PARALLEL]
+
+    def cell(row: str, column: str) -> str:
+        if row.partition("=")[0] == column.partition("=")[0]:
+            return ""
+        if column in stages:
+            return "no" if any(row in each.features and stages[column] not in each.stages for each in STAGES) else "yes"
+        pairs = (pair for each in CONFLICTS for pair in itertools.product(each.features, each.others))
+        return "no" if {row, column} in map(set, pairs) else "yes"
+
+    def quoted(features: Iterable[str]) -> str:
+        return ", ".join(f"`{each}`" for each in features)
+
+    lines = ["| | " + " | ".join(f"`{column}`" for column in columns) + " |", "|---" * (len(columns) + 1) + "|"]
+    lines += [f"| `{row}` | " + " | ".join(cell(row, column) for column in columns) + " |" for row in FEATURES]
+    lines += ["", "| Setting | Does not work with | Why |", "|---|---|---|"]
+    for rule in STAGES:
+        others = quoted(name for name, stage in stages.items() if stage not in rule.stages)
+        lines.append(f"| {quoted(rule.features)} | {others} | {rule.reason} |")
+    lines += [f"| {quoted(each.features)} | {quoted(each.others)} | {each.reason} |" for each in CONFLICTS]
+    return "\n".join(lines)
 
 
 def _idle(section: Any, prefix: str, keys: tuple[str, ...], cause: str, fix: str) -> Iterator[str]:
@@ -54,28 +152,24 @@ def _idle(section: Any, prefix: str, keys: tuple[str, ...], cause: str, fix: str
             yield f"{prefix}.{key} has no effect with {cause}. {fix}, or remove it."
 
 
-def _pipeline_problems(pipeline: PipelineConfig, stage: Any, document: Document) -> Iterator[str]:
+def _pipeline_problems(pipeline: PipelineConfig, document: Document) -> Iterator[str]:
     stages = f"pipeline.stages={pipeline.stages}"
     if pipeline.stages == 1:
         yield from _idle(pipeline, "pipeline", ("micro_batches", "partition"), stages, "Set more stages")
         return
-    if stage in (2, 3):
-        yield f"{stages} needs stage 0 or 1, but stage={stage}. Set stage=1, or remove the pipeline."
     if isinstance(pipeline.partition, list) and len(pipeline.partition) != pipeline.stages - 1:
         yield f"pipeline.partition={pipeline.partition} does not fit {stages}. List one cut fewer than the stages."
     if document.get("zero_optimization.overlap_comm") is True:
         yield f"{document.where('zero_optimization.overlap_comm')}: a pipeline would ignore it. Remove it."
 
 
-def _compile_problems(compile: CompileConfig, stage: Any, document: Document) -> Iterator[str]:
+def _compile_problems(compile: CompileConfig, document: Document) -> Iterator[str]:
     method = f"compile.method={compile.method!r}"
     if compile.method == "none":
         yield from _idle(compile, "compile", ("backend",), method, "Choose a method")
     if compile.method != "deepcompile":
         yield from _idle(compile, "compile", ("passes",), method, "Use 'deepcompile'")
         return
-    if stage == 0:
-        yield f"{method} rewrites the communication of stages 1 to 3. Set stage=1, or compile.method='torch'."
     for path in _IGNORED_BY_DEEPCOMPILE:
         if document.get(path) not in (None, "auto"):
             yield f"{document.where(path)}: {method} communicates in its own way, and would ignore it. Remove it."
@@ -83,21 +177,14 @@ def _compile_problems(compile: CompileConfig, stage: Any, document: Document) ->
 
 def _offload_problems(offload: OffloadConfig, stage: Any, document: Document, compile: CompileConfig) -> Iterator[str]:
     optimizer = f"offload.optimizer={offload.optimizer!r}"
-    for name, place in (("optimizer", offload.optimizer), ("parameters", offload.parameters)):
-        setting, least = f"offload.{name}={place!r}", 1 if (name, place) == ("optimizer", "cpu") else 3
-        if place not in ("cpu", "nvme"):
-            continue
-        if stage in range(least):
-            yield f"{setting} needs stage {'1, 2 or ' * (least == 1)}3, but stage={stage}. Set stage={max(least, 2)}."
-        if place == "nvme" and not offload.nvme_path:
-            yield f"{setting} needs a folder. Set offload.nvme_path."
-        if compile.method == "deepcompile":
-            yield f"{setting} does not work with DeepCompile. Use 'adaptive' offload, or compile.method='torch'."
+    for name in ("optimizer", "parameters"):
+        if getattr(offload, name) == "nvme" and not offload.nvme_path:
+            yield f"offload.{name}='nvme' needs a folder. Set offload.nvme_path."
     if "nvme" not in (offload.optimizer, offload.parameters) and stage != "auto":
         yield from _idle(offload, "offload", ("nvme_path",), "nothing offloaded to 'nvme'", "Offload there")
         if document.get("aio"):
             yield f"{document.where('aio')}: nothing is offloaded to 'nvme'. Remove it."
     if offload.optimizer != "adaptive":
         yield from _idle(offload, "offload", ("budget",), optimizer, "Use 'adaptive'")
-    elif compile.method != "deepcompile":
+    elif compile.method == "none":
         yield f"{optimizer} follows the compiled backward. Set compile.method='deepcompile'."

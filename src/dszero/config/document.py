@@ -83,7 +83,7 @@ def _read_file(path: Path) -> Document:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{name}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
     except hjson.HjsonDecodeError as error:
-        raise ConfigError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}). Mend the line.") from None
+        raise ConfigError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}). Fix the line.") from None
     except RecursionError:
         raise _too_deep(name) from None
     except (IndexError, OverflowError, ValueError):  # What hjson raises for an open comment or an absurd number.
@@ -128,8 +128,10 @@ def _key_paths(node: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _key_lines(text: str) -> Iterator[int]:
-    line, counted = 1, 0
+    line = 1
+    counted = 0
     for match in _COMMENT_OR_WORD.finditer(text):
         if match[3]:
-            line, counted = line + text.count("\n", counted, match.start()), match.start()
+            line = line + text.count("\n", counted, match.start())
+            counted = match.start()
             yield line

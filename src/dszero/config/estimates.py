@@ -144,14 +144,16 @@ def _all_choices(profile: Profile, devices: int) -> Iterator[Choice]:
 
 
 def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
-    replicas, state = max(machine.devices // choice.stages // profile.parallel.tensor, 1), profile.state
+    dp_ranks = max(machine.devices // choice.stages // profile.parallel.tensor, 1)
+    state = profile.state
     activations = profile.activations.get(choice.activation_checkpointing, Activations(0, 0))
     if choice.stages > 1:
         state, activations = _of_the_largest_stage(profile, activations, choice.stages)
-    groups = [(state - profile.experts, replicas), (profile.experts, max(replicas // profile.parallel.expert, 1))]
+    groups = [(state - profile.experts, dp_ranks), (profile.experts, max(dp_ranks // profile.parallel.expert, 1))]
     held, sharded = (_on_a_rank(groups, stage) for stage in (choice.stage, 2))
     places = held.by_place(choice.optimizer, choice.parameters)
-    here, buffers = places["device"], _buffers(profile, choice, state, machine)
+    here = places["device"]
+    buffers = _buffers(profile, choice, state, machine)
     # Until `zero_grad`, a step's reduced gradients lie beside the next forward's activations.
     is_offloaded = choice.optimizer in ("cpu", "nvme")
     reduced = 0 if is_offloaded else (sharded if choice.stage else state).gradients
@@ -166,7 +168,8 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         peaks.append(3 * state.gradients)
     device = here.weights + here.optimizer + max(peaks) + buffers
 
-    host, disk = places["host"].total, places["disk"].total
+    host = places["host"].total
+    disk = places["disk"].total
     if choice.optimizer == "cpu" and _element_size(profile) == 4:  # The masters, which on a device are the weights.
         host += held.gradients
     if choice.optimizer == "nvme" and _element_size(profile) == 4:
@@ -219,8 +222,9 @@ def _buffers(profile: Profile, choice: Choice, state: StateBytes, machine: Machi
     return profile.buffers + elements * _element_size(profile)
 
 
-def _traffic(profile: Profile, choice: Choice, state: StateBytes, replicas: int) -> int:
+def _traffic(profile: Profile, choice: Choice, state: StateBytes, dp_ranks: int) -> int:
     """What a rank sends in a step, if collectives run in a ring. Stages 1 and 2 all-reduce their buckets."""
-    gradients, backwards = state.gradients, profile.accumulation
+    gradients = state.gradients
+    backwards = profile.accumulation
     whole = [2 * gradients, 3 * gradients, (2 * backwards + 1) * gradients, backwards * (gradients + 2 * state.weights)]
-    return whole[choice.stage] * (replicas - 1) // replicas
+    return whole[choice.stage] * (dp_ranks - 1) // dp_ranks

@@ -78,7 +78,9 @@ class Refused:
     idle: tuple[Any, ...] = (False,)
 
 
-_FLAT, _SHARDED, _ZERO3 = (1, 2), (1, 2, 3), (3,)
+_FLAT = (1, 2)
+_SHARDED = (1, 2, 3)
+_ZERO3 = (3,)
 _UNSUPPORTED = Refused("dszero does not support this feature of DeepSpeed")
 _OLD_OFFLOAD = Refused("use the sections offload_optimizer and offload_param, or the strategy's `offload` setting")
 _PARALLEL = Refused("the strategy's `parallel` setting describes this", (False, 1))
@@ -207,7 +209,7 @@ KEYS: dict[str, Any] = {
         **dict.fromkeys(("enabled", "verbose", "prof_all", "debug"), Key(FLAG)),
         "prof_ops": Key(NAMES),
     },
-    "zero_allow_untested_optimizer": Refused("dszero tests the optimizer itself", (True,)),
+    "zero_allow_untested_optimizer": Refused("dszero takes any optimizer: see optimizer_sharding", (True,)),
     "zero_force_ds_cpu_optimizer": Refused("dszero uses DeepSpeedCPUAdam where it helps", (False, True)),
     "managed_gradient_accumulation": Refused("the Trainer owns accumulation", (True,)),
     "gradient_allreduce_op": Refused("gradients are averaged, as under DDP", ("mean",)),

@@ -33,13 +33,13 @@ class StateBytes:
     def by_place(self, optimizer: str, parameters: str) -> dict[str, "StateBytes"]:
         """On the "device", the "host" and the "disk", under these offload settings."""
         place = {"cpu": "host", "nvme": "disk"}
-        storages = {
+        locations = {
             "weights": place.get(parameters, "device"),
             "gradients": "host" if optimizer in place else "device",
             "optimizer": place.get(optimizer, "device"),
         }
         return {
-            each: StateBytes(**{kind: getattr(self, kind) * (home == each) for kind, home in storages.items()})
+            each: StateBytes(**{kind: getattr(self, kind) * (location == each) for kind, location in locations.items()})
             for each in ("device", "host", "disk")
         }
 

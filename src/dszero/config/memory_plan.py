@@ -36,7 +36,8 @@ class MemoryPlan:
     def require_best(self) -> Estimate:
         if (best := self.best) is not None:
             return best
-        devices, size = self.machine.devices, format_bytes(self.machine.device)
+        devices = self.machine.devices
+        size = format_bytes(self.machine.device)
         counts = (count for count in (devices * 2**power for power in range(1, 17)) if count <= _MOST_DEVICES)
         enough = next((count for count in counts if self._on(count).best), None)
         if enough is not None:
@@ -96,8 +97,9 @@ class MemoryPlan:
             rows.append(["yes" if each.fits else "no", *(str(cell) or "-" for cell in (*settings, *sizes))])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)) for row in rows]
-        machine, best = self.machine, self.best
-        of = " of a rank's piece" * bool(self.profile.elsewhere)
+        machine = self.machine
+        best = self.best
+        of = " of a rank's shard" * bool(self.profile.elsewhere)
         head = (
             f"{self.profile.parameters:,} parameters{of} on {machine.devices} device{'s' * (machine.devices > 1)} of "
             f"{format_bytes(machine.device)}. Sizes are a rank's, and offload is of the optimizer/the weights."

@@ -11,7 +11,8 @@ _MICRO_BATCHES_PER_STAGE = 4
 
 def stage_bounds(pipeline: PipelineConfig, sizes: Sequence[int]) -> list[int]:
     """The index of each stage's first layer, and then the number of layers. `sizes` are the layers' parameters."""
-    stages, count = pipeline.stages, len(sizes)
+    stages = pipeline.stages
+    count = len(sizes)
     if stages > count:
         raise ConfigError(
             f"pipeline.stages={stages} is more than the module's {count} layers. Use fewer stages, or list more "

@@ -129,7 +129,8 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
 
 def _set_offload(config: dict[str, Any], settings: Settings, facts: Facts) -> None:
     """To DeepSpeed, what lies on disk is on the host: dszero backs those tensors with files."""
-    zero, offload = config["zero_optimization"], settings.offload
+    zero = config["zero_optimization"]
+    offload = settings.offload
     places = {"offload_optimizer": offload.optimizer if facts.training else "none", "offload_param": offload.parameters}
     for section, place in places.items():
         pinned = zero.pop(section, {}).get("pin_memory", True)

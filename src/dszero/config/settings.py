@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from dszero.config.combinations import combination_problems, parallel_problems
+from dszero.config.combinations import combination_problems
 from dszero.config.document import Document, plain, read_document
 from dszero.config.keys import FLAG, NAMES, TEXT, Kind, integer, one_of
 from dszero.config.memory import parse_bytes
@@ -168,7 +168,8 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
 
     problems += _take_offload_sections(sections["offload"], document)
 
-    stage, file_stage = given.get("stage"), document.get("zero_optimization.stage", AUTO)
+    stage = given.get("stage")
+    file_stage = document.get("zero_optimization.stage", AUTO)
     if stage is None:
         default = DEFAULT_STAGE if sections["pipeline"].stages == 1 else DEFAULT_PIPELINE_STAGE
         stage = default if file_stage == AUTO else file_stage
@@ -181,12 +182,12 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         for key in ("pipeline.stages", "compile.method", "offload.optimizer", "offload.parameters")
     ):
         problems += combination_problems(
-            stage, document, sections["pipeline"], sections["compile"], sections["offload"]
+            stage, document, sections["pipeline"], sections["compile"], sections["offload"], sections["parallel"]
         )
-    problems += parallel_problems(sections["parallel"], stage, document, sections["pipeline"], sections["compile"])
     raise_problems(problems)
 
-    timeout, recomputed = given.get("timeout"), given.get("activation_checkpointing", False)
+    timeout = given.get("timeout")
+    recomputed = given.get("activation_checkpointing", False)
     if not isinstance(recomputed, bool):
         recomputed = (recomputed,) if isinstance(recomputed, str) else tuple(recomputed)
     return Settings(
@@ -219,7 +220,8 @@ def _take_offload_sections(offload: OffloadConfig, document: Document) -> Iterat
         device = document.get(f"{path}.device", "none")
         values = {"device": device, "nvme_path": document.get(f"{path}.nvme_path") if device == "nvme" else None}
         for key, setting in (("device", name), ("nvme_path", "nvme_path")):
-            value, own = values[key], getattr(offload, setting)
+            value = values[key]
+            own = getattr(offload, setting)
             if not isinstance(value, str) or value in ("none", own):
                 continue
             if own in ("none", None):

@@ -120,7 +120,7 @@ class ParallelDims:
     def __str__(self) -> str:
         axes = {"pipeline stages": self.pp, "sequence-parallel": self.sp, "tensor-parallel": self.tp}
         grid = " x ".join([f"{self.dp} data-parallel", *(f"{size} {name}" for name, size in axes.items() if size > 1)])
-        return grid + f", of which each {self.ep} divide the experts" * (self.ep > 1)
+        return grid + f", in expert-parallel groups of {self.ep}" * (self.ep > 1)
 
 
 def forget_groups() -> None:

@@ -17,7 +17,8 @@ _TAGS_PER_CHANNEL = 2**24
 
 def average_in_place(original: Callable[..., None], slices: list[Any], dtype: torch.dtype, **options: Any) -> None:
     """For `allreduce_and_scatter` at stages 1 and 2, which copies a flat bucket to flatten it, and back."""
-    group, parts = options["process_group"], [part for _, part, _ in slices]
+    group = options["process_group"]
+    parts = [part for _, part, _ in slices]
     if any(len(owners) > 1 or output is not None or part.dtype != dtype for owners, part, output in slices):
         original(slices, dtype, **options)
     elif sends_to_owners(parts[0], group):
@@ -66,7 +67,8 @@ class SumAtOwners:
     """
 
     def __init__(self, parts: Sequence[tuple[int, Tensor]], group: dist.ProcessGroup, channel: int = 0) -> None:
-        rank, works = group.rank(), []
+        rank = group.rank()
+        works = []
         self._received: list[tuple[Tensor, Tensor]] = []
         for tag, (owner, part) in enumerate((each for each in parts if each[1].numel()), channel * _TAGS_PER_CHANNEL):
             if owner != rank:

@@ -27,18 +27,21 @@ class Heartbeat:
         self.position = 0
         self.reports: list[Any] = []
         self.loss_of_contact: Exception | None = None
-        self.has_left, self.has_ended = threading.Event(), threading.Event()
-        self._report, self._on_trouble = report, on_trouble
+        self.has_left = threading.Event()
+        self.has_ended = threading.Event()
+        self._report = report
+        self._on_trouble = on_trouble
         self._failed_at: float | None = None
         self._positions = [0]
-        self._hurry, self._news = threading.Event(), threading.Condition()
+        self._hurry = threading.Event()
+        self._news = threading.Condition()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         """Every rank must call this."""
         if self._thread is None and ranks.world_size() > 1:
-            group = ranks.host_group("watch")
-            self._thread = threading.Thread(target=self._run, args=(group,), name="dszero-watch", daemon=True)
+            group = ranks.host_group("heartbeat")
+            self._thread = threading.Thread(target=self._run, args=(group,), name="dszero-heartbeat", daemon=True)
             self._thread.start()
             Heartbeat.current = self
 
@@ -77,7 +80,8 @@ class Heartbeat:
         """Returns whether a rank has failed."""
         while True:
             self._hurry.wait(max(1, group.size() / _RANKS_PER_SECOND))
-            has_left, failed_at = self.has_left.is_set(), self._failed_at
+            has_left = self.has_left.is_set()
+            failed_at = self._failed_at
             is_due = failed_at is not None and time.monotonic() > failed_at + _SECONDS_TO_FAIL_TOO
             own = torch.tensor([[has_left, failed_at is not None, is_due, self.signal, self.position]] * group.size())
             # Each rank talks to each, so that all notice a lost one at once. A ring would tell only its neighbours.

@@ -77,7 +77,8 @@ class Supervision:
         try:
             result = call()
         except BaseException as error:
-            self._error, self._failed_at = error, time.time()
+            self._error = error
+            self._failed_at = time.time()
             if not self.heartbeat.leave(failed=True, seconds=SECONDS_TO_NOTICE):
                 end_process(f"{traceback.format_exc()}Some other rank does not answer.")
             self._end_if_stuck(self._explanation if _is_lost_contact(error) else traceback.format_exc)

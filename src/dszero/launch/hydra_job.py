@@ -81,13 +81,15 @@ class HydraJob:
         from hydra._internal.callbacks import Callbacks
         from hydra.core.utils import JobStatus
 
-        original, process = Callbacks.on_job_end, os.getpid()
+        original = Callbacks.on_job_end
+        process = os.getpid()
 
         def on_job_end(callbacks: Any, config: Any, job_return: Any, **kwargs: Any) -> None:
             scope.close()
             failed = job_return.status == JobStatus.FAILED
             if os.getpid() == process and (error := action(job_return._return_value if failed else None)):
-                job_return.status, job_return.return_value = JobStatus.FAILED, error
+                job_return.status = JobStatus.FAILED
+                job_return.return_value = error
             original(callbacks, config, job_return, **kwargs)
 
         scope = ExitStack()

@@ -39,7 +39,8 @@ class Job:
     def __init__(self) -> None:
         self.children: Children | None = None
         self._variables = read_variables(*_VARIABLES)
-        self._threads, self._process = torch.get_num_threads(), os.getpid()
+        self._threads = torch.get_num_threads()
+        self._process = os.getpid()
         Job.current = self
         atexit.register(self._at_exit)
         if hydra := HydraJob.current():
@@ -59,7 +60,8 @@ class Job:
         atexit.unregister(self._at_exit)
         if error is None:  # The others may be waiting for this rank, which has returned early.
             leave_the_ranks()
-        failure, Job.current = self._end_children(error is not None), None
+        failure = self._end_children(error is not None)
+        Job.current = None
         leave_the_ranks()
         restore_variables(self._variables)
         torch.set_num_threads(self._threads)

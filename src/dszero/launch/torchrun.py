@@ -21,7 +21,8 @@ def fresh_part(store: Store, rank: int, size: int, timeout: timedelta) -> Store:
         store.set(f"dszero/asks/{rank}", token)
         token = store.get(f"dszero/answer/{token}").decode()
         store.set(f"dszero/{token}/knows/{rank}", "")
-    deadline, waiting = time.monotonic() + timeout.total_seconds(), [] if rank else list(range(1, size))
+    deadline = time.monotonic() + timeout.total_seconds()
+    waiting = [] if rank else list(range(1, size))
     while waiting := [other for other in waiting if not store.check([f"dszero/{token}/knows/{other}"])]:
         if time.monotonic() > deadline:
             raise DistStoreError(f"Ranks {waiting} have not started within the timeout.")

@@ -55,7 +55,8 @@ class _Recomputed:
     """A class, so that a deep copy of the block, as for an average, runs its own weights."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._block, self._own_forward = block, vars(block).get("forward")
+        self._block = block
+        self._own_forward = vars(block).get("forward")
 
     @property
     def __signature__(self) -> inspect.Signature:

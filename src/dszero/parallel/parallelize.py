@@ -91,7 +91,7 @@ class ParallelPlan:
             sizes: dict[Tensor, int] = {param: shape_of(param).numel() for param in self.module.parameters()}
             sharded = sum(sizes[param] for param, spec in self.specs().items() if spec.is_model_sharded)
             share = sharded / sum(sizes.values())
-            yield f"{layers} layer{'s are' if layers > 1 else ' is'} divided, with {share:.0%} of the parameters"
+            yield f"{layers} layer{'s are' if layers > 1 else ' is'} sharded, with {share:.0%} of the parameters"
 
 
 def parallelize(module: nn.Module, plan: ParallelPlan, context: Context) -> nn.Module:

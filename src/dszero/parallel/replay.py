@@ -19,7 +19,10 @@ class Replay:
     def __init__(
         self, block: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> None:
-        self._block, self._forward, self._args, self._kwargs = block, forward, args, kwargs
+        self._block = block
+        self._forward = forward
+        self._args = args
+        self._kwargs = kwargs
         self._buffers: dict[tuple[nn.Module, str], Tensor] | None = None
 
     def __call__(self, *_: Any) -> Any:
@@ -42,7 +45,8 @@ class Replay:
             for name, buffer in owner.named_buffers(recurse=False)
             if not buffer.is_inference()
         }
-        args, kwargs = self._args, self._kwargs
+        args = self._args
+        kwargs = self._kwargs
         self._args, self._kwargs = self._with_caches(self._start_of)
         output = self._forward(*args, **kwargs)
         self._buffers = {

@@ -30,10 +30,13 @@ class Share:
     def __init__(
         self, copy: nn.Module, dims: ParallelDims, make: Callable[[torch.Size, torch.dtype], Tensor], scope: ExitStack
     ) -> None:
-        self.exchanges, self.can_be_gathered = 0, True
+        self.exchanges = 0
+        self.can_be_gathered = True
         """How many times a step sends as much as a block's output."""
         self.experts: list[Tensor] = []
-        self._dims, self._make, self._routed = dims, make, dict[nn.Module, int]()
+        self._dims = dims
+        self._make = make
+        self._routed: dict[nn.Module, int] = {}
         if dims.tp > 1:
             self._shard_layers(copy)
         if dims.ep > 1:
@@ -52,7 +55,8 @@ class Share:
         return apply_to_collection(batch, Tensor, lambda each: each.chunk(size, 1)[0] if each.ndim > 1 else each)
 
     def _shard_layers(self, copy: nn.Module) -> None:
-        plan, size = TensorPlan.of(copy, self._dims), self._dims.tp
+        plan = TensorPlan.of(copy, self._dims)
+        size = self._dims.tp
         for head in (layer for layer, style in plan.styles.items() if style == HEAD):
             head.register_forward_hook(lambda _, __, output: torch.cat([output] * size, -1))
         self._keep_shards(copy, "tp", plan.placements())
@@ -63,7 +67,8 @@ class Share:
         scope.enter_context(
             sharded_forwards(plan, lambda *dispatch: _EvenDispatch(self._dims.ep, self._routed, *dispatch))
         )
-        self.experts, self.can_be_gathered = self._keep_shards(copy, "ep", plan.placements()), plan.can_be_gathered
+        self.experts = self._keep_shards(copy, "ep", plan.placements())
+        self.can_be_gathered = plan.can_be_gathered
 
     def _keep_shards(self, copy: nn.Module, axis: str, placements: dict[Tensor, Placement]) -> list[Tensor]:
         specs = {param: ParamSpec(param.shape, self._dims, {axis: each}) for param, each in placements.items()}
@@ -81,7 +86,9 @@ class _EvenDispatch:
     def __init__(
         self, ranks: int, routed: dict[nn.Module, int], experts: nn.Module, counts: Tensor, rows: Tensor
     ) -> None:
-        self.arrived, self.arrivals, self.counts = rows.clone(), [len(rows) // ranks] * ranks, counts.view(ranks, -1)
+        self.arrived = rows.clone()
+        self.arrivals = [len(rows) // ranks] * ranks
+        self.counts = counts.view(ranks, -1)
         routed[experts] = rows.nbytes
 
     def back(self, rows: Tensor) -> Tensor:

@@ -59,7 +59,8 @@ def plan(
         parse_settings({"parallel": parallel, "optimizer_sharding": optimizer_sharding}).parallel, devices
     )
     raise_problems(dims.problems())
-    device, host = parse_bytes(device_memory), parse_bytes(host_memory)
+    device = parse_bytes(device_memory)
+    host = parse_bytes(host_memory)
     is_cpu = device is None and not torch.cuda.is_available()
     if device is None:
         host = host or psutil.virtual_memory().total // min(devices, torch.cuda.device_count() or devices)

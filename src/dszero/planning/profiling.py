@@ -54,7 +54,9 @@ def profile_of(
     optimizer_sharding: str = "auto",
 ) -> tuple[Profile, tuple[str, ...]]:
     """With notes on what could not be found out. `module` may be whole, sharded or on the meta device."""
-    half, fake, notes = HALF_DTYPES.get(precision), FakeTensorMode(allow_non_fake_inputs=True), list[str]()
+    half = HALF_DTYPES.get(precision)
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    notes: list[str] = []
 
     def make(shape: torch.Size, dtype: torch.dtype) -> Tensor:
         with fake:
@@ -62,7 +64,8 @@ def profile_of(
 
     with _quietly(), preserved_rng(_HOST), ExitStack() as scope:
         copy = outline(module, make)
-        copy.log, copy._trainer = lambda *_, **__: None, idle_trainer()  # type: ignore[method-assign]
+        copy.log = lambda *_, **__: None
+        copy._trainer = idle_trainer()  # type: ignore[method-assign]
         share = Share(copy, dims, make, scope)
         if dims.ep > 1:
             notes.append("The activations are those of a router that gives each rank equally many tokens.")
@@ -71,11 +74,13 @@ def profile_of(
             notes.append(
                 "The activations are those of a step that passes its labels to the model, and reads no logits."
             )
-        params, blocks = list(copy.parameters()), repeated_blocks(copy)
+        params = list(copy.parameters())
+        blocks = repeated_blocks(copy)
         if not params:
             raise ConfigError(f"{type(module).__name__} has no parameters to plan for. Build them in configure_model.")
         kept, is_per_element = _optimizer_slots(copy, optimizer_sharding, notes) if training else ({}, True)
-        activations, layers = {}, list[int]()
+        activations = {}
+        layers: list[int] = []
         with fake:
             with suppress(DSZeroError):
                 layers = [sum(param.numel() for param in parameters_in(layer)) for layer in layers_of(copy)]
@@ -137,7 +142,8 @@ def _activations(
             output = module.training_step(*[ready, 0][: len(inspect.signature(module.training_step).parameters)])
         return output["loss"] if isinstance(output, Mapping) else output
 
-    blocks, cause = repeated_blocks(module), "there is no batch" if batch is None else "optimization is manual"
+    blocks = repeated_blocks(module)
+    cause = "there is no batch" if batch is None else "optimization is manual"
     if batch is not None and module.automatic_optimization:
         try:
             with _as_on_the_device(on_gpu), torch.enable_grad():
@@ -172,7 +178,8 @@ def idle_trainer() -> Trainer:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    level, rank = logging.root.manager.disable, getattr(rank_zero_only, "rank", 0)
+    level = logging.root.manager.disable
+    rank = getattr(rank_zero_only, "rank", 0)
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings():

@@ -19,7 +19,8 @@ from dszero.state.params.record import shape_of
 from dszero.utils.patching import replaced
 
 M = TypeVar("M", bound=nn.Module)
-_DEPTH, _MOST_ITEMS = 3, 4096
+_DEPTH = 3
+_MOST_ITEMS = 4096
 
 
 @contextmanager
@@ -60,7 +61,8 @@ class _Outliner:
     """Unlike `deepcopy`, it shares what is large or lies deep, such as a data set, and what holds a resource."""
 
     def __init__(self, make: Callable[[torch.Size, torch.dtype], Tensor]) -> None:
-        self._make, self._copies = make, dict[int, Any]()
+        self._make = make
+        self._copies: dict[int, Any] = {}
 
     def of_module(self, original: Any) -> Any:
         if original is None or id(original) in self._copies:
@@ -79,7 +81,8 @@ class _Outliner:
 
     def _of_weight(self, tensor: Tensor | None) -> Tensor | None:
         if tensor is not None and id(tensor) not in self._copies:
-            made, is_parameter = self._make(shape_of(tensor), tensor.dtype), isinstance(tensor, nn.Parameter)
+            made = self._make(shape_of(tensor), tensor.dtype)
+            is_parameter = isinstance(tensor, nn.Parameter)
             self._copies[id(tensor)] = nn.Parameter(made, tensor.requires_grad) if is_parameter else made
         return self._copies.get(id(tensor))
 

@@ -18,17 +18,22 @@ class ShuffledBatches:
     """This replica's batches of `rows`. Which comes next follows from the seed and the Trainer's count of batches."""
 
     def __init__(self, rows: Tensor, batch_size: int, trainer: Trainer | None) -> None:
-        self.rows, self.batch_size, self._trainer, self._seed = rows, batch_size, trainer, run_seed()
+        self.rows = rows
+        self.batch_size = batch_size
+        self._trainer = trainer
+        self._seed = run_seed()
         place = (trainer and trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
-        self._replicas, self._replica = place["num_replicas"], place["rank"]
-        self._share = math.ceil(len(rows) / self._replicas)
+        self._dp_size = place["num_replicas"]
+        self._dp_rank = place["rank"]
+        self._share = math.ceil(len(rows) / self._dp_size)
 
     def __len__(self) -> int:
         return math.ceil(self._share / self.batch_size)
 
     def __iter__(self) -> Iterator[Tensor]:
         """It goes on into the next shuffle, so that any number of batches may count as Lightning's epoch."""
-        order, start = None, self.state_dict()["served"]
+        order = None
+        start = self.state_dict()["served"]
         for served in range(start, start + len(self)):
             shuffle, index = divmod(served, len(self))
             if order is None or index == 0:
@@ -37,7 +42,7 @@ class ShuffledBatches:
 
     def _order(self, shuffle: int) -> Tensor:
         order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(self._seed + shuffle))
-        return order[(torch.arange(self._share) * self._replicas + self._replica) % len(order)]
+        return order[(torch.arange(self._share) * self._dp_size + self._dp_rank) % len(order)]
 
     def example_batch(self) -> Tensor:
         """For `stage="auto"`."""

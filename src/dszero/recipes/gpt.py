@@ -46,7 +46,8 @@ class GPT(LanguageModel):
         if width % heads:
             raise ConfigError(f"model.heads={heads} does not divide model.width={width}. Change one of them.")
         self.context = context
-        self.tokens, self.positions = nn.Embedding(_BYTES, width), nn.Embedding(context, width)
+        self.tokens = nn.Embedding(_BYTES, width)
+        self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _BYTES))
         for embedding in (self.tokens, self.positions):

@@ -23,7 +23,8 @@ class LanguageModel(LightningModule, ABC):
     def __init__(self, lr: float, weight_decay: float) -> None:
         super().__init__()
         require("model.", lr=(lr, AMOUNT), weight_decay=(weight_decay, AMOUNT))
-        self.lr, self.weight_decay = lr, weight_decay
+        self.lr = lr
+        self.weight_decay = weight_decay
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...

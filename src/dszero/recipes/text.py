@@ -35,7 +35,9 @@ class TextData(LightningDataModule):
             length=(length, integer(1)),
             validation_share=(validation_share, _SHARE),
         )
-        self.batch_size, self.length, self.validation_share = batch_size, length, validation_share
+        self.batch_size = batch_size
+        self.length = length
+        self.validation_share = validation_share
         self._text = "\n".join(dict.fromkeys(topics.values())) if path is None else _read(Path(str(path)).expanduser())
         self._parts: tuple[Tensor, ...] = ()
 

@@ -98,7 +98,8 @@ def adaptive_budget(held: StateBytes, given: int | None, device: torch.device, l
     floor = held.weights + held.gradients
     total = capacity.total_bytes(device) // (local_ranks if device.type == "cpu" else 1)
     budget = int(_DEFAULT_BUDGET * total) if given is None else given
-    setting, fix = f"offload.budget={format_bytes(budget)}", "shard over more ranks or at a higher stage."
+    setting = f"offload.budget={format_bytes(budget)}"
+    fix = "shard over more ranks or at a higher stage."
     if budget > total:
         raise ConfigError(f"{setting} is more than the {format_bytes(total)} that a rank has. Lower it.")
     if 0 < budget < floor:

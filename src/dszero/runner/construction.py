@@ -51,7 +51,8 @@ class Construction(TorchFunctionMode):
         self._tracked: WeakKeyDictionary[UntypedStorage, _Tracked] = WeakKeyDictionary()
         self._whole: dict[UntypedStorage, None] = {}
         """In the order of their last use. They are kept alive, so that all ranks deal out the same ones."""
-        self._count, self._thread = 0, threading.get_ident()
+        self._count = 0
+        self._thread = threading.get_ident()
 
     @property
     def has_sharded(self) -> bool:
@@ -61,7 +62,8 @@ class Construction(TorchFunctionMode):
     def running(self, module: nn.Module) -> Iterator[None]:
         """The scope in which `module` is built. Follow it with `finish`."""
         hook = nn.modules.module.register_module_parameter_registration_hook(self._on_registration)
-        deep_copy, save = nn.Parameter.__deepcopy__, torch.serialization._save
+        deep_copy = nn.Parameter.__deepcopy__
+        save = torch.serialization._save
 
         def guarded_save(*args: Any, **kwargs: Any) -> None:
             """It reads all storages at its end, when most would be empty."""
@@ -164,7 +166,8 @@ class Construction(TorchFunctionMode):
         self._agree(tracked.number)
         storage.resize_(tracked.nbytes)
         values = _bytes_of(storage)
-        values[_split(tracked).of(ranks.rank())], tracked.own = tracked.own, None
+        values[_split(tracked).of(ranks.rank())] = tracked.own
+        tracked.own = None
         all_gather_in_place(values, _split(tracked))
         return True
 

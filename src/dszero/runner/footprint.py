@@ -37,9 +37,11 @@ class Footprint:
     ) -> "Footprint":
         """`here` are the parameters of this rank's stage."""
         sizes = {param: shape_of(param).numel() for param in view.module.parameters()}
-        slots, replicated = dict[Any, int](), dict[str, int]()
+        slots: dict[Any, int] = {}
+        replicated: dict[str, int] = {}
         for optimizer in view.optimizers if training else ():
-            own, name = elementwise.slots(optimizer), type(optimizer).__name__
+            own = elementwise.slots(optimizer)
+            name = type(optimizer).__name__
             if view.is_elementwise(optimizer) or not settings.shards_state:
                 slots |= own
             else:

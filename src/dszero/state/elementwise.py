@@ -54,8 +54,10 @@ def _known_slots(optimizer: Optimizer) -> Slots | None:
         if found := _ELEMENTWISE.get(f"{kind.__module__}.{kind.__qualname__}"):
             methods = [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if name != "__init__"]
             is_unchanged = all(_unwrapped(getattr(optimizer, n)) is _unwrapped(getattr(kind, n)) for n in methods)
-            home = getattr(_unwrapped(optimizer.step), "__globals__", {}).get("__name__", "")  # A class may be patched.
-            return found if is_unchanged and home.startswith(("torch.", "deepspeed.")) else None
+            defined_in = getattr(_unwrapped(optimizer.step), "__globals__", {}).get(
+                "__name__", ""
+            )  # A class may be patched.
+            return found if is_unchanged and defined_in.startswith(("torch.", "deepspeed.")) else None
     return None
 
 

@@ -48,7 +48,8 @@ class FlatShardSpec:
         if self.owner not in (None, rank % self.chunks):
             return slice(0, 0)
         place, copy = divmod(rank // self.chunks, self.replication)
-        size, start = self._chunk_size, place * self.partition_size - self.offset
+        size = self._chunk_size
+        start = place * self.partition_size - self.offset
         start, stop = min(max(start, 0), size), min(max(start + self.partition_size, 0), size)
         if self.is_deduplicated:
             share = -(-(stop - start) // self.replication)
@@ -57,7 +58,8 @@ class FlatShardSpec:
 
     def of(self, rank: int) -> slice:
         """The elements of the tensor that `rank` holds."""
-        own, start = self.in_chunk(rank), rank % self.chunks * self._chunk_size if self.owner is None else 0
+        own = self.in_chunk(rank)
+        start = rank % self.chunks * self._chunk_size if self.owner is None else 0
         return slice(start + own.start, start + own.stop)
 
     def is_duplicate(self, rank: int) -> bool:
@@ -79,7 +81,8 @@ class FlatShardSpec:
         """The ranks whose part reaches the tensor."""
         if self.numel == 0:
             return range(0)
-        first, last = self.offset // self.partition_size, (self.offset + self._chunk_size - 1) // self.partition_size
+        first = self.offset // self.partition_size
+        last = (self.offset + self._chunk_size - 1) // self.partition_size
         every = range(first * self.replication * self.chunks, (last + 1) * self.replication * self.chunks)
         return every if self.owner is None else every[self.owner :: self.chunks]
 

@@ -20,7 +20,8 @@ class HostCopy:
     """With a `stream`, the copies run on it, and whoever uses the tensors next must wait for it."""
 
     def __init__(self, storage: UntypedStorage) -> None:
-        self.storage, self.nbytes = storage, storage.nbytes()
+        self.storage = storage
+        self.nbytes = storage.nbytes()
         self.tensors: list[Tensor] = []
         self._host: Tensor | None = None
         self._originals: list[Tensor] = []
@@ -32,7 +33,8 @@ class HostCopy:
             host.copy_(self._bytes(), non_blocking=stream is not None)
         if stream is not None:
             self._bytes().record_stream(stream)  # The memory is not to be reused before the copy has read it.
-        self._host, self._originals = host, [tensor.data for tensor in self.tensors]
+        self._host = host
+        self._originals = [tensor.data for tensor in self.tensors]
         for tensor, data in zip(self.tensors, self._originals, strict=True):
             on_host = torch.empty(0, dtype=data.dtype, device="cpu")
             tensor.data = on_host.set_(host.untyped_storage(), data.storage_offset(), data.shape, data.stride())
@@ -48,7 +50,8 @@ class HostCopy:
             self._bytes().copy_(self._host, non_blocking=stream is not None)
         for tensor, data in zip(self.tensors, self._originals, strict=True):
             tensor.data = data
-        self._host, self._originals = None, []
+        self._host = None
+        self._originals = []
 
     def _bytes(self) -> Tensor:
         return torch.empty(0, dtype=torch.uint8, device=self.storage.device).set_(self.storage)

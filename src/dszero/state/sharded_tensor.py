@@ -40,7 +40,8 @@ class ShardedTensor(WithoutStorage):
             with torch.inference_mode(False):
                 return cls(local, split, shape)
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=local.dtype, device=local.device)
-        self.local, self.split = local, split
+        self.local = local
+        self.split = split
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -89,7 +90,8 @@ class ShardedTensor(WithoutStorage):
     @data.setter
     def data(self, value: Tensor) -> None:
         require_same_form(self, value)
-        self.local, self.aliases = local_shard(value.detach(), self.split).to(self.device), None
+        self.local = local_shard(value.detach(), self.split).to(self.device)
+        self.aliases = None
         if isinstance(value, ShardedTensor) and value.aliases is not None:
             self.note_in(value.aliases)
 
@@ -140,10 +142,10 @@ def full_tensor(tensor: Tensor) -> Tensor:
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.collective_device(tensor.device))
     result.view(-1)[tensor.split.of(ranks.rank())] = tensor.local
     all_gather_in_place(result, tensor.split)
-    return _from_pieces(result, tensor.split)
+    return _from_chunks(result, tensor.split)
 
 
-def _from_pieces(tensor: Tensor, split: FlatShardSpec) -> Tensor:
+def _from_chunks(tensor: Tensor, split: FlatShardSpec) -> Tensor:
     """A whole tensor in its own order, from that in which `split` numbers the elements."""
     return (
         tensor if split.rows == 1 else tensor.view(split.chunks, split.rows, -1).transpose(0, 1).reshape(tensor.shape)
@@ -159,7 +161,8 @@ def in_own_order(tensor: Tensor) -> Tensor:
 
 def gather_to_rank_zero(tensor: ShardedTensor) -> Tensor:
     """The whole tensor on rank 0's host, and a meta tensor on the other ranks. Every rank must call this."""
-    own, group = tensor.split.counted(ranks.rank()), ranks.host_group()
+    own = tensor.split.counted(ranks.rank())
+    group = ranks.host_group()
     if ranks.rank():
         if own.stop > own.start:
             dist.send(tensor.local.cpu().contiguous(), 0, group)
@@ -168,7 +171,7 @@ def gather_to_rank_zero(tensor: ShardedTensor) -> Tensor:
     result.view(-1)[own] = tensor.local
     for owner in filter(None, tensor.split.owners()):
         dist.recv(result.view(-1)[tensor.split.of(owner)], owner, group)
-    return _from_pieces(result, tensor.split)
+    return _from_chunks(result, tensor.split)
 
 
 def all_gather_in_place(tensor: Tensor, split: FlatShardSpec) -> None:
@@ -196,8 +199,8 @@ def local_shard(tensor: Tensor, split: FlatShardSpec) -> Tensor:
             if hasattr(tensor, "read_slice")
             else full_tensor(tensor).detach()
         )
-        piece = flat.reshape(split.rows, split.chunks, -1)[:, ranks.rank() % split.chunks]
-        return piece.reshape(-1)[split.in_chunk(ranks.rank())].clone()
+        chunk = flat.reshape(split.rows, split.chunks, -1)[:, ranks.rank() % split.chunks]
+        return chunk.reshape(-1)[split.in_chunk(ranks.rank())].clone()
     if hasattr(tensor, "read_slice"):  # It lies in a checkpoint, from which each rank reads its own part.
         return tensor.read_slice(own)
     return full_tensor(tensor).detach().reshape(-1)[own]

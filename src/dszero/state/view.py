@@ -51,7 +51,8 @@ class RunningEngine(Protocol):
 
 class ShardView:
     def __init__(self, module: nn.Module, optimizer_sharding: str = "auto") -> None:
-        self.module, self.optimizer_sharding = module, optimizer_sharding
+        self.module = module
+        self.optimizer_sharding = optimizer_sharding
         self.params: set[Tensor] = set()
         self.optimizers: Sequence[Optimizer] = []
         self.engine: RunningEngine | None = None
@@ -103,7 +104,8 @@ class ShardView:
     def place_optimizer_state(self, masters: dict[Tensor, Tensor]) -> None:
         """Cut `masters` and the optimizers' state, one tensor at a time, to what this rank holds under the engine."""
         assert self.engine is not None
-        shards, device = self.engine.shards, self.engine.state_device
+        shards = self.engine.shards
+        device = self.engine.state_device
         for param, master in list(masters.items()):
             if param.dtype == torch.float32:
                 self.masters.pop(param, None)
@@ -161,7 +163,8 @@ class ShardView:
 
     def master(self, param: Tensor) -> Tensor:
         """The weight at its full precision. It may be the storage itself, so it is not for writing."""
-        weight, master = self.weight(param), self.masters.get(param)
+        weight = self.weight(param)
+        master = self.masters.get(param)
         if master is None:
             return weight
         if not isinstance(master, ShardedTensor):
@@ -174,9 +177,9 @@ class ShardView:
         owner = owners.owner_of(param)
         storages = owner.storages(param) if owner else [param]
         return [
-            home if isinstance(home, ShardedTensor) else home.data
-            for home in (*storages, self.masters.get(param))
-            if home is not None
+            storage if isinstance(storage, ShardedTensor) else storage.data
+            for storage in (*storages, self.masters.get(param))
+            if storage is not None
         ]
 
     @torch.no_grad()
@@ -195,7 +198,8 @@ class ShardView:
             target.copy_(value)
 
     def send_local_writes(self) -> None:
-        unsent, self._unsent = self._unsent, {}
+        unsent = self._unsent
+        self._unsent = {}
         for target, split in unsent.values():
             all_gather_in_place(target, split)
 

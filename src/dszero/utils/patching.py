@@ -79,7 +79,10 @@ def method_wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) ->
 
 class _Wrapped:
     def __init__(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
-        self._module, self._name, self._wrapper, self._method = module, name, wrapper, getattr(module, name)
+        self._module = module
+        self._name = name
+        self._wrapper = wrapper
+        self._method = getattr(module, name)
         self._own = vars(module).get(name)
         self.__signature__ = inspect.signature(self._method)  # Hugging Face's `generate` chooses its arguments by it.
 

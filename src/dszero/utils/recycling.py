@@ -8,7 +8,9 @@ class Recycler:
     """The host's allocator would map it anew each time, which costs more than the reduction. CUDA's keeps it itself."""
 
     def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._numel, self._dtype, self._device = numel, dtype, device
+        self._numel = numel
+        self._dtype = dtype
+        self._device = device
         self._kept: Tensor | None = None
 
     def take(self) -> Tensor:

@@ -33,7 +33,9 @@ class Trace(Callback):
         self._has_buffers = has_buffers
         self.notes: deque[tuple[Key, Any]] = deque()
         self.steps_taken = 0
-        self._steps, self._seed, self._step = steps, seed, 1
+        self._steps = steps
+        self._seed = seed
+        self._step = 1
 
     def note(self, quantity: str, parameter: str | None, value: Any) -> None:
         self.notes.append(((self._step, quantity, parameter), value))
@@ -91,7 +93,8 @@ class Comparison(Trace):
 
     def __init__(self, first: Trace, tolerance: float) -> None:
         super().__init__(first._steps, first._seed, first._has_buffers)
-        self._first, self._tolerance = first.notes, tolerance
+        self._first = first.notes
+        self._tolerance = tolerance
         self._errors: list[Difference] = []
         self._noisy: dict[str | None, Tensor] = {}
         self._total_norm = 0.0
@@ -103,7 +106,9 @@ class Comparison(Trace):
     def note(self, quantity: str, parameter: str | None, value: Any) -> None:
         key, other = self._first.popleft() if self._first else (None, None)
         if key != (self._step, quantity, parameter):
-            quantity, parameter, error = "steps", None, math.inf
+            quantity = "steps"
+            parameter = None
+            error = math.inf
         elif quantity == "total norm":
             self._total_norm = value or 1.0
             return
@@ -130,7 +135,8 @@ class Comparison(Trace):
 
     def _update_error(self) -> tuple[str | None, float]:
         """Small steps hide below any tolerance on the weights. This is their gap beyond rounding, over their size."""
-        norms, self._norms = self._norms, {}
+        norms = self._norms
+        self._norms = {}
         gap, moved, size = (math.hypot(*(each[index] for each in norms.values())) for index in range(3))
         excess = max(gap - self._epsilon * size * self._step, 0)
         return max(norms, key=norms.__getitem__, default=None), excess / moved if moved else float(excess > 0)

@@ -20,7 +20,8 @@ from dszero.utils.environment import read_variables, restore_variables
 from dszero.verification.report import Verification
 from dszero.verification.trace import Comparison, Trace
 
-_TOLERANCE_IN_FP32, _TOLERANCE_IN_HALF = 1e-5, 2e-2
+_TOLERANCE_IN_FP32 = 1e-5
+_TOLERANCE_IN_HALF = 2e-2
 _LEAVES_NO_TRACE = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 _ONLY_TRAINS = {"limit_val_batches": 0, "num_sanity_val_steps": 0, "min_steps": None, "min_epochs": None}
 
@@ -65,7 +66,8 @@ def verify(
             raise ConfigError("The run took no optimizer step, so there is nothing to compare. Check the data.")
         if tolerance is None:
             tolerance = _TOLERANCE_IN_FP32 if own.precision_plugin.precision == "32-true" else _TOLERANCE_IN_HALF
-        reference, comparison = _Reference(own), Comparison(first, tolerance)
+        reference = _Reference(own)
+        comparison = Comparison(first, tolerance)
         del own
         gc.collect()
         train(reference, comparison)
@@ -75,11 +77,11 @@ def verify(
 @contextmanager
 def _keeping_the_seed() -> Iterator[None]:
     before = read_variables("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
-    draws = _collect_rng_states()
+    rng_states = _collect_rng_states()
     try:
         yield
     finally:
-        _set_rng_states(draws)
+        _set_rng_states(rng_states)
         restore_variables(before)
 
 

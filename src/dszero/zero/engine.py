@@ -169,7 +169,8 @@ class Engine:
             return
 
         for param, shard in self.shards.items():
-            gradient, earlier = reduced.get(param), None if param in in_place else held.get(param)
+            gradient = reduced.get(param)
+            earlier = None if param in in_place else held.get(param)
             if gradient is not None and (scale is not None or self._fp32_gradients):
                 # fp16 cannot hold a small gradient once it is unscaled.
                 gradient = gradient.float() if scale is None else gradient.float().div_(scale)
@@ -187,12 +188,15 @@ class Engine:
 
     def _reclaim_gradient_memory(self, held: dict[Tensor, Tensor]) -> None:
         """A gradient that the user has kept from an earlier backward must not change with the next one."""
-        in_use, lent, self._lent = {gradient.data_ptr() for gradient in held.values()}, self._lent, []
+        in_use = {gradient.data_ptr() for gradient in held.values()}
+        lent = self._lent
+        self._lent = []
         for gradient in (reference() for reference in lent):
             if gradient is not None and gradient.local.data_ptr() in in_use:
                 gradient.note_in(self._lent)
             elif gradient is not None:
-                gradient.local, gradient.aliases = gradient.local.clone(), None
+                gradient.local = gradient.local.clone()
+                gradient.aliases = None
 
     def shard_of(self, param: Tensor, gradient: Tensor) -> Tensor:
         split = self.shards[param].split

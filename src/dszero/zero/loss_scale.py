@@ -24,13 +24,15 @@ class TorchLossScale:
         self._witness = torch.zeros(1, device=device)
         self._optimizer = torch.optim.SGD([self._witness], lr=0.0)
         self._seen: tuple[int, int] | None = None
-        self._value, self._good_steps = 0.0, 0
+        self._value = 0.0
+        self._good_steps = 0
 
     @property
     def value(self) -> float:
         """Reading the scaler's would wait for the device, so the host follows it until someone else changes it."""
         if (mark := self._mark()) is None or mark != self._seen:
-            self._value, self._good_steps = self._scaler.get_scale(), self._scaler._get_growth_tracker()
+            self._value = self._scaler.get_scale()
+            self._good_steps = self._scaler._get_growth_tracker()
             self._seen = mark
         return self._value
 
@@ -40,14 +42,16 @@ class TorchLossScale:
 
     def update(self, overflow: bool) -> None:
         self._witness.grad = self._scaler.scale(torch.full_like(self._witness, torch.inf if overflow else 0.0))
-        scaler, value = self._scaler, self.value
+        scaler = self._scaler
+        value = self.value
         scaler.unscale_(self._optimizer)
         scaler.update()
         self._good_steps = 0 if overflow else self._good_steps + 1
         if overflow or self._good_steps == scaler.get_growth_interval():
             self._seen = None  # That is rare, so its own arithmetic can be read.
         else:
-            self._value, self._seen = value, self._mark()
+            self._value = value
+            self._seen = self._mark()
 
 
 class DeepSpeedLossScale:

@@ -9,7 +9,8 @@ class ModelParallelUnit:
     """What `deepspeed.initialize` takes as `mpu`."""
 
     def __init__(self, dims: ParallelDims) -> None:
-        self._data_parallel, self._tensor_parallel = dims.group(*DATA_PARALLEL), dims.group("tp")
+        self._data_parallel = dims.group(*DATA_PARALLEL)
+        self._tensor_parallel = dims.group("tp")
 
     def get_data_parallel_group(self) -> ProcessGroup:
         return self._data_parallel

@@ -34,7 +34,8 @@ class Arrivals:
 
     def require_no_strays(self) -> None:
         """A backward that is not the Trainer's, such as for a saliency map, is fine if its gradients are cleared."""
-        strays, self._strays = self._strays, {}
+        strays = self._strays
+        self._strays = {}
         if any(
             p.grad is not None and p.grad is made() and p.grad._version == version
             for p, (made, version) in strays.items()
@@ -84,7 +85,8 @@ class HookReduction:
 
     def _agree_on_used_parameters(self, arrivals: dict[Tensor, int]) -> list[Tensor]:
         """The parameters that have a gradient on any rank."""
-        params, layout = list(self._layout.shards), self._layout
+        params = list(self._layout.shards)
+        layout = self._layout
         used = [param in arrivals or layout.has_gradient(param) for param in params]
         layout.after_backward()
         order = hash(tuple(arrivals.get(param, 0) for param in params)) // 2

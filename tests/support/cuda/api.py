@@ -25,6 +25,10 @@ def drawing_on_the_gpu():
         torch.set_rng_state(host)
 
 
+class _OnDevice(nullcontext):
+    """A class, since torch asks `isinstance` of it."""
+
+
 def _seed(seed):
     _generator.manual_seed((seed + 1) % 2**64)
 
@@ -61,7 +65,7 @@ def install():
         is_current_stream_capturing=_returning(False),
         device_count=_returning(gpu.count),
         current_device=_returning(gpu.index),
-        device=lambda _: nullcontext(),
+        device=_OnDevice,
         get_device_properties=_returning(properties),
         get_device_capability=_returning((properties.major, properties.minor)),
         Stream=Stream,

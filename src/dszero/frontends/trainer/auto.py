@@ -38,14 +38,17 @@ def choose(trainer: Trainer, settings: Settings) -> Settings:
     training = trainer.state.fn == TrainerFn.FITTING
     with preserved_rng(_HOST):
         batch = example_batch(trainer.fit_loop._data_source.dataloader()) if training else None
-    machine, choice = _machine(trainer, settings), None
+    machine = _machine(trainer, settings)
+    choice = None
     with ranks.failing_together():
         if (path := settings.offload.nvme_path) and (problem := folder_problem(Path(path).expanduser(), 0)):
             raise ConfigError(f"offload.nvme_path={path}: {problem}.")
         if ranks.rank() == 0:
-            on_gpu, module = not machine.is_host_the_device, trainer.lightning_module
+            on_gpu = not machine.is_host_the_device
+            module = trainer.lightning_module
             dims = ParallelDims.of(settings.parallel, trainer.world_size)
-            precision, window = trainer.precision, trainer.accumulate_grad_batches
+            precision = trainer.precision
+            window = trainer.accumulate_grad_batches
             profile, notes = profile_of(
                 module, batch, precision, window, on_gpu, dims, training, settings.optimizer_sharding
             )
@@ -68,7 +71,8 @@ def example_batch(loaders: Any) -> Any:
     if hasattr(loaders, "example_batch"):
         return loaders.example_batch()
     if isinstance(loaders, DataLoader):
-        size, data = getattr(loaders.batch_sampler, "batch_size", None), loaders.dataset
+        size = getattr(loaders.batch_sampler, "batch_size", None)
+        data = loaders.dataset
         if isinstance(data, IterableDataset) or size is None:
             return None
         return loaders.collate_fn([data[index] for index in range(min(size, len(data)))])  # type: ignore[arg-type]
@@ -79,7 +83,8 @@ def example_batch(loaders: Any) -> Any:
 
 
 def _machine(trainer: Trainer, settings: Settings) -> Machine:
-    device, sharers = trainer.strategy.root_device, trainer.num_devices
+    device = trainer.strategy.root_device
+    sharers = trainer.num_devices
     weights = [local(owners.stored(param)) for param in trainer.lightning_module.parameters()]
 
     def room(where: torch.device) -> int:
@@ -103,7 +108,8 @@ def _adapted(choice: Choice, settings: Settings, trainer: Trainer, training: boo
 
 
 def _explanation(plan: MemoryPlan) -> str:
-    best, candidates = plan.require_best(), plan.candidates
+    best = plan.require_best()
+    candidates = plan.candidates
     settings = " ".join(each.removeprefix("strategy.") for each in best.choice.overrides())
     lines = [
         f"dszero: chose {settings}, the fastest that fits: it needs about {format_bytes(best.device)} of the "

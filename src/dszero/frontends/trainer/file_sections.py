@@ -26,7 +26,8 @@ def take_back_optimizer(module: LightningModule) -> None:
 
 def set_up_optimizers(trainer: Trainer, document: Document) -> Iterator[str]:
     """Give the strategy its optimizers and schedulers. Yields what stands in the way."""
-    strategy, module = trainer.strategy, trainer.lightning_module
+    strategy = trainer.strategy
+    module = trainer.lightning_module
     if document.get("optimizer") and not _is_lent(module):
         yield f"{document.where('optimizer')}: configure_optimizers defines the optimizer. Remove the section."
     try:

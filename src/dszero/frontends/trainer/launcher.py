@@ -46,7 +46,8 @@ class Launcher(_SubprocessScriptLauncher):
 
     def _start_children(self) -> None:
         self._check_can_spawn_children()
-        hydra, cluster = HydraJob.current(), self.cluster_environment
+        hydra = HydraJob.current()
+        cluster = self.cluster_environment
         commands = [_command(hydra, rank) for rank in range(1, self.num_processes)]
         job = Job.current or Job()
         os.environ.update(

@@ -18,7 +18,8 @@ class ForkLauncher(_MultiProcessingLauncher):
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer | None = None, **kwargs: Any) -> Any:
         assert trainer is not None and trainer.lightning_module is not None
-        module, errors = trainer.lightning_module, multiprocessing.get_context("fork").SimpleQueue()
+        module = trainer.lightning_module
+        errors = multiprocessing.get_context("fork").SimpleQueue()
 
         def on_a_rank() -> Any:
             try:

@@ -128,7 +128,7 @@ class Session:
         yield from runner.schedule.describe(facts.batch_size)
         if self.stepper and self.stepper.gatherers:
             yield (
-                f"gradients are made whole for {some(self.stepper.gatherers)}, which gathers "
+                f"gradients are all-gathered for {some(self.stepper.gatherers)}, which takes "
                 f"{format_bytes(gathering_bytes(settings, footprint.whole))} on each rank at every step. "
                 "To save that, use dszero.tensors and set gather_gradients=False."
             )

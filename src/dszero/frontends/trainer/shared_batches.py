@@ -26,9 +26,9 @@ def sampler_problems(loaders: list[Any], dims: ParallelDims) -> Iterator[str]:
             position = getattr(sampler, "num_replicas", None), getattr(sampler, "rank", None)
             if None not in position and position != (dims.dp, dims.dp_rank):
                 yield (
-                    f"The loader's {type(sampler).__name__} must deal the data to the {dims.dp} "
-                    f"replica{'s' * (dims.dp > 1)}, whose ranks share each batch. Leave the sampler to "
-                    "Lightning, or build it with **trainer.distributed_sampler_kwargs."
+                    f"The loader's {type(sampler).__name__} must split the data over {dims.dp} "
+                    f"data-parallel rank{'s' * (dims.dp > 1)}, since other ranks share each batch. Leave the sampler "
+                    "to Lightning, or build it with **trainer.distributed_sampler_kwargs."
                 )
 
 

@@ -18,7 +18,8 @@ from dszero.distributed.heartbeat import Heartbeat
 from dszero.launch.failures import Terminated
 from dszero.utils.patching import all_replaced
 
-_TERMINATE, _REQUEUE = 1, 2
+_TERMINATE = 1
+_REQUEUE = 2
 
 
 @contextmanager
@@ -45,7 +46,9 @@ def flagging_signals(trainer: Trainer, heartbeat: Heartbeat) -> Iterator[None]:
 
 class StopOnSignal(Callback):
     def __init__(self, heartbeat: Heartbeat) -> None:
-        self._heartbeat, self._step, self._has_waited = heartbeat, 0, False
+        self._heartbeat = heartbeat
+        self._step = 0
+        self._has_waited = False
 
     def __reduce__(self) -> Any:
         """A copy has no run to stop."""
@@ -105,7 +108,8 @@ class StopOnSignal(Callback):
 
 
 def _requeue() -> None:
-    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
     job = f"{array}_{task}" if array else os.environ["SLURM_JOB_ID"]
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)

@@ -91,7 +91,8 @@ def _calling(reduced: Callable[[Callable[[], None]], None], loss: Tensor) -> Ten
 
 
 def _loss_scale(plugin: Precision, settings: Settings, trainer: Trainer) -> LossScale | None:
-    device, scaler = trainer.strategy.root_device, getattr(plugin, "scaler", None)
+    device = trainer.strategy.root_device
+    scaler = getattr(plugin, "scaler", None)
     if scaler is not None and scaler.is_enabled():
         return TorchLossScale(scaler, device)
     if plugin.precision == "16-true":

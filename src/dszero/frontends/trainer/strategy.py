@@ -204,7 +204,8 @@ class DSZeroStrategy(DDPStrategy):
     @override
     def connect(self, model: LightningModule) -> None:
         super().connect(model)
-        self._healthy, self.settings = True, self._given
+        self._healthy = True
+        self.settings = self._given
         if self.shard_view is None or self.shard_view.module is not model:
             self.shard_view = ShardView(model, self.settings.optimizer_sharding)
             self._checkpoints = Checkpoints(self.settings.checkpoint, self.shard_view)

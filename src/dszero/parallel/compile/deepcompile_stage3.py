@@ -64,7 +64,8 @@ class Stage3DeepCompile(DeepCompile):
         eager = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
         set_code_exec_strategy(ZeROOrderedDict.__getitem__.__code__, eager)
         self._params = list(self.root.parameters())
-        self._phase, self._steps = _PLAIN, 0
+        self._phase = _PLAIN
+        self._steps = 0
         self._gathered: dict[int, None] = {}
         """The weights of the latest forwards, in the order of their first use."""
         self._graph_calls = 0
@@ -97,7 +98,8 @@ class Stage3DeepCompile(DeepCompile):
         if edited := set(edited_weights(graph, inputs)):
             raise ConfigError(f"{some(self._names(edited.__contains__))}: a graph cannot edit a weight. {_WAY_OUT}")
         copy_returned_views(graph, inputs)
-        compiled, used = backend(graph, inputs), [self._id_of(each) for each in inputs if _is_partitioned(each)]
+        compiled = backend(graph, inputs)
+        used = [self._id_of(each) for each in inputs if _is_partitioned(each)]
 
         def run(*arguments: Any) -> Any:
             self._gathered.update(dict.fromkeys(used))
@@ -112,7 +114,8 @@ class Stage3DeepCompile(DeepCompile):
 
     def _require_equal_gathers(self) -> None:
         """Gathers of equal size go through unnoticed, and would mix the slices of different weights."""
-        gathered, self._gathered = list(self._gathered), {}
+        gathered = list(self._gathered)
+        self._gathered = {}
         if orders := differing(gathered):
             unlike = {number for each in zip_longest(*orders) if len(set(each)) > 1 for number in each}
             raise ShardError(

@@ -9,7 +9,8 @@ from torch.fx import GraphModule, Node
 
 def copy_returned_views(graph: GraphModule, inputs: list[Any]) -> None:
     """torch would make such a view anew after the call, from the empty tensor."""
-    weights, output = _weights_by_storage(graph, inputs), graph.graph.output_node()
+    weights = _weights_by_storage(graph, inputs)
+    output = graph.graph.output_node()
     for node in [node for node in output.all_input_nodes if _storage_of(node) in weights]:
         with graph.graph.inserting_before(output):
             copy = graph.graph.call_function(torch.clone, (node,))

@@ -77,7 +77,9 @@ class _Shell(nn.Module):
 
     def __init__(self, wrapper: Any) -> None:
         super().__init__()
-        self._orig_mod, self._run, self.training = wrapper._orig_mod, wrapper.forward, wrapper.training
+        self._orig_mod = wrapper._orig_mod
+        self._run = wrapper.forward
+        self.training = wrapper.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return _call(self._orig_mod, self._run, *args, **kwargs)

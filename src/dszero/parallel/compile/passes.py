@@ -69,7 +69,8 @@ def gather_and_release(*arguments: Any) -> None:
     from deepspeed.compile.util import get_deepcompile_handle
 
     context = Context(*arguments)
-    module, parameters = context.module, context.parameters[context.graph_id]
+    module = context.module
+    parameters = context.parameters[context.graph_id]
     weights = [node for node in module.graph.find_nodes(op="placeholder") if node.name in parameters.param_names]
     module.graph = graph = add_gather_and_release(context.graph_id, module.graph, parameters, weights)
     if not context.is_backward:
@@ -113,7 +114,8 @@ def separate_gradients(*arguments: Any) -> None:
 def remove_upstreams_reductions(*arguments: Any) -> None:
     """Return the gradients again, for `Reduce`."""
     context = Context(*arguments)
-    graph, place_of = context.module.graph, {number: place for place, number in context.inputs.items()}
+    graph = context.module.graph
+    place_of = {number: place for place, number in context.inputs.items()}
     outputs = _outputs(graph)
     for node in _nodes_of(graph, torch.ops.dc.end_backward.default):
         graph.erase_node(node)

@@ -51,7 +51,8 @@ class _Bucket:
 
 class _Executor:
     def __init__(self, ids: list[int]) -> None:
-        self.has_reduced, self.users_left = dict.fromkeys(ids, False), dict.fromkeys(ids, 0)
+        self.has_reduced = dict.fromkeys(ids, False)
+        self.users_left = dict.fromkeys(ids, 0)
         self.buckets: dict[torch.dtype, list[_Bucket]] = {}
         """The first is being filled, and the others may be on their way."""
         self.ends_window = False
@@ -63,7 +64,8 @@ class Runtime:
 
     def init(self, group: dist.ProcessGroup, config: Any, bucket_size: int) -> None:
         self.cleanup()
-        self._group, self._bucket_size = group, bucket_size
+        self._group = group
+        self._bucket_size = bucket_size
 
     def cleanup(self) -> None:
         self._parameters: dict[int, _Parameter] = {}
@@ -89,7 +91,8 @@ class Runtime:
         self._parameters[number].is_persistent = keep
 
     def update_param_grad_buffer(self, number: int, gradient: Tensor, offset: int) -> None:
-        self._parameters[number].gradient, self._parameters[number].offset = gradient.zero_(), offset
+        self._parameters[number].gradient = gradient.zero_()
+        self._parameters[number].offset = offset
 
     def register_graph_z2(self, graph: int, ids: list[int]) -> None:
         self._executors[graph] = _Executor(ids)
@@ -104,7 +107,8 @@ class Runtime:
 
     def reduce_grad(self, gradient: Tensor, graph: int, number: int) -> Tensor:
         if not self._is_profiling:
-            executor, size = self._executors[graph], gradient.numel()
+            executor = self._executors[graph]
+            size = gradient.numel()
             empty = [_Bucket(gradient.new_empty(0), channel) for channel in range(_BUCKETS)]
             buckets = executor.buckets.setdefault(gradient.dtype, empty)
             if buckets[0].used + size > len(buckets[0].values):
@@ -133,14 +137,16 @@ class Runtime:
             target = parameter.gradient.view(-1)[: len(own)]
             (target.add_ if executor.has_reduced[number] else target.copy_)(own)
             executor.has_reduced[number] = True
-        free.used, free.parts, free.work = 0, [], None
+        free.used = 0
+        free.parts = []
+        free.work = None
 
     def _start_reduction(self, bucket: _Bucket) -> Any:
         if not sends_to_owners(bucket.values, self._group):
             return dist.all_reduce(bucket.values[: bucket.used], group=self._group, async_op=True)
         splits = [self.splits[number] for number, _ in bucket.parts]
-        pieces = ((owner, split.of(owner)) for split in splits for owner in split.owners())
-        runs = [(owner, sum(own.stop - own.start for _, own in run)) for owner, run in groupby(pieces, itemgetter(0))]
+        shards = ((owner, split.of(owner)) for split in splits for owner in split.owners())
+        runs = [(owner, sum(own.stop - own.start for _, own in run)) for owner, run in groupby(shards, itemgetter(0))]
         parts = bucket.values[: bucket.used].split([size for _, size in runs])
         return SumAtOwners(
             [(owner, part) for (owner, _), part in zip(runs, parts, strict=True)], self._group, bucket.channel
@@ -159,7 +165,8 @@ class Runtime:
     # Gathering
 
     def allgather_param(self, _: Any, graph: int, number: int, dtype: torch.dtype | None = None) -> Tensor:
-        parameter, group = self._parameters[number], self._group
+        parameter = self._parameters[number]
+        group = self._group
         dtype = dtype or parameter.weight.dtype
         if not parameter.is_valid:
             if parameter.gathered is None:
@@ -189,7 +196,8 @@ class Runtime:
         return weight
 
     def release_param(self, result: Tensor, graph: int, number: int, users: int) -> Tensor:
-        left, parameter = self._executors[graph].users_left, self._parameters[number]
+        left = self._executors[graph].users_left
+        parameter = self._parameters[number]
         left[number] = (left[number] or users) - 1
         if not left[number] and not parameter.is_persistent:
             if parameter.gathered is not None:
@@ -202,7 +210,8 @@ class Runtime:
 
     def invalidate_gathered_param(self, number: int) -> None:
         if not (parameter := self._parameters[number]).is_persistent:
-            parameter.gathered, parameter.is_valid = None, False
+            parameter.gathered = None
+            parameter.is_valid = False
 
     def clear_all_gathered_params(self) -> None:
         for number in self._parameters:

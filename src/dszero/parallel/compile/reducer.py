@@ -46,15 +46,18 @@ class Reducer:
     active: ClassVar["Reducer | None"] = None
 
     def __init__(self, ids: Mapping[Tensor, int], device: torch.device) -> None:
-        self.ids, self._device = ids, device
+        self.ids = ids
+        self._device = device
         self.inside = self.outside = 0
         """How many gradients of the latest backward were handed over inside a graph, and how many outside."""
         self.on_progress: Callable[[float], None] = lambda _: None
-        self._order, self._has_learnt_order = list(reversed(list(ids))), False
+        self._order = list(reversed(list(ids)))
+        self._has_learnt_order = False
 
     def run(self, backward: Callable[[], None], loss: Tensor | None) -> list[Tensor]:
         """Returns the parameters that have a gradient on any rank."""
-        self._uses, self._due = _uses_of_leaves(loss), [p for p in self._order if p.requires_grad or p.grad is not None]
+        self._uses = _uses_of_leaves(loss)
+        self._due = [p for p in self._order if p.requires_grad or p.grad is not None]
         self._sent = self.inside = self.outside = 0
         self._complete: dict[Tensor, Tensor | None] = {}
         self._partial: dict[Tensor, Tensor] = {}
@@ -79,7 +82,8 @@ class Reducer:
 
     def from_autograd(self, param: Tensor) -> None:
         """Autograd has added up all that reached the parameter."""
-        gradient, param.grad = param.grad, None
+        gradient = param.grad
+        param.grad = None
         if param in self._also_returned:
             self._also_returned.remove(param)
         elif gradient is not None:
@@ -95,7 +99,8 @@ class Reducer:
         self._complete[param] = gradient
         while self._sent < len(self._due) and (due := self._due[self._sent]) in self._complete:
             self._send(due, self._complete[due])
-            self._complete[due], self._sent = None, self._sent + 1
+            self._complete[due] = None
+            self._sent = self._sent + 1
         self.on_progress(len(self._complete) / max(len(self._due), 1))
 
     def _send(self, param: Tensor, gradient: Tensor | None) -> None:
@@ -123,8 +128,10 @@ class Reducer:
         if not self._has_learnt_order:
             numbers = {param: number for number, param in enumerate(params)}
             first = [params[number] for number in ranks.broadcast_object([numbers[param] for param in self._complete])]
-            self._order, self._has_learnt_order = list(dict.fromkeys([*first, *self._order])), True
-        self._complete, self._partial = {}, {}
+            self._order = list(dict.fromkeys([*first, *self._order]))
+            self._has_learnt_order = True
+        self._complete = {}
+        self._partial = {}
         return [param for param, note in zip(params, notes, strict=True) if note]
 
 
@@ -136,7 +143,8 @@ def has_users_hooks(param: Tensor) -> bool:
 def _uses_of_leaves(loss: Tensor | None) -> Counter[Tensor]:
     """How many nodes of the loss's graph give each parameter a gradient."""
     uses: Counter[Tensor] = Counter()
-    waiting, seen = [loss.grad_fn] if loss is not None and loss.grad_fn else [], set()
+    waiting = [loss.grad_fn] if loss is not None and loss.grad_fn else []
+    seen = set()
     while waiting:
         for node, _ in waiting.pop().next_functions:
             if hasattr(node, "variable"):

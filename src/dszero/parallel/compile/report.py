@@ -12,7 +12,8 @@ class Compilations:
     """Dynamo counts for the whole process, so this adds up the changes around our own calls."""
 
     def __init__(self) -> None:
-        self.graphs, self.seconds = 0, 0.0
+        self.graphs = 0
+        self.seconds = 0.0
         self.breaks: Counter[str] = Counter()
         """By cause."""
 
@@ -20,7 +21,8 @@ class Compilations:
     def counting(self) -> Iterator[None]:
         from torch._dynamo.utils import calculate_time_spent, counters
 
-        graphs, breaks = counters["stats"]["unique_graphs"], counters["graph_break"].copy()
+        graphs = counters["stats"]["unique_graphs"]
+        breaks = counters["graph_break"].copy()
         seconds = calculate_time_spent()["total_wall_time"]
         yield
         self.graphs += max(counters["stats"]["unique_graphs"] - graphs, 0)
@@ -36,7 +38,8 @@ def _short(cause: str) -> str:
 
 
 def describe(report: dict[str, Any]) -> Iterator[str]:
-    graphs, breaks = report["graphs"], report["breaks"]
+    graphs = report["graphs"]
+    breaks = report["breaks"]
     yield (
         f"dszero: compiled {graphs} graph{'s' * (graphs != 1)} with {breaks} break{'s' * (breaks != 1)} "
         f"in {report['seconds']:.1f} s"

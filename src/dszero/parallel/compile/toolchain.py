@@ -21,7 +21,8 @@ def inductor_problems(device: torch.device) -> Iterator[str]:
 
 
 def native_problems(cuda_home: str | None, include_folders: list[str]) -> Iterator[str]:
-    start, end = "compile.method='deepcompile' builds its CUDA ops, and", "or set compile.method='torch'."
+    start = "compile.method='deepcompile' builds its CUDA ops, and"
+    end = "or set compile.method='torch'."
     if cuda_home is None or not (Path(cuda_home) / "bin" / "nvcc").exists():
         yield f"{start} there is no nvcc. Install the CUDA toolkit of torch's version and set CUDA_HOME, {end}"
     if not any((Path(folder) / "nccl.h").exists() for folder in include_folders):

@@ -22,12 +22,14 @@ class Unit:
     """Stands in for a module's `forward`, so its hooks stay outside the graph and its parameters keep their names."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self._eager = module, module.forward
+        self.module = module
+        self._eager = module.forward
         self.__signature__ = inspect.signature(self._eager)  # Hugging Face's `generate` chooses its arguments by it.
         self._compiled: Callable[..., Any] | None = None
 
     def compile(self, backend: Any, scope: Scope = lambda *_: nullcontext()) -> None:
-        self._compiled, self._scope = torch.compile(self._eager, backend=backend), scope
+        self._compiled = torch.compile(self._eager, backend=backend)
+        self._scope = scope
 
     def uncompile(self) -> None:
         self._compiled = None
@@ -61,7 +63,8 @@ def compiled_by_user(module: nn.Module) -> list[nn.Module]:
 @contextmanager
 def as_units(modules: Sequence[nn.Module], must_compile: bool) -> Iterator[list[Unit]]:
     """With `must_compile`, each submodule needs graphs of its own, and no rank may turn eager alone."""
-    units, config = list(map(Unit, modules)), torch._dynamo.config
+    units = list(map(Unit, modules))
+    config = torch._dynamo.config
     # The limit is for one function, and units of different shapes share theirs. Past it they would silently be eager.
     limit = max(
         config.recompile_limit,

@@ -14,7 +14,9 @@ from dszero.parallel.context import Context
 from dszero.parallel.expert.plan import ExpertPlan
 from dszero.state.gradients import once_differentiable
 
-_FORWARD, _BACKWARD, _RETURN = "runs {}", "runs the backward of {}", "returns the gradients of {}"
+_FORWARD = "runs {}"
+_BACKWARD = "runs the backward of {}"
+_RETURN = "returns the gradients of {}"
 _ADVICE = (
     "Under parallel.expert, every rank must run the same layers of experts in the same order, in the forward and the "
     "backward. Let no branch, loss or choice of `inputs` leave one out on some ranks, or run inside dszero.gathered."
@@ -54,7 +56,8 @@ class TokenDispatcher:
 
 class _Dispatch:
     def __init__(self, counts: Tensor, rows: Tensor, group: Any, check_order: Callable[[str], None]) -> None:
-        self._group, self._check_order = group, check_order
+        self._group = group
+        self._check_order = check_order
         told = F.pad(counts.view(group.size(), -1), (0, 1), value=int(rows.requires_grad))
         dist.all_to_all_single(heard := torch.empty_like(told), told, group=group)
         self.counts = heard[:, :-1]
@@ -70,7 +73,8 @@ class _Dispatch:
     def _send(self, rows: Tensor, sent: list[int], received: list[int], action_in_backward: str) -> Tensor:
         from deepspeed.module_inject.auto_ep_layer import _AllToAllV
 
-        result, check_order = _AllToAllV.apply(self._group, rows, sent, received), self._check_order
+        result = _AllToAllV.apply(self._group, rows, sent, received)
+        check_order = self._check_order
         if result.requires_grad:
             result.register_hook(lambda _: check_order(action_in_backward))
         return result

@@ -51,8 +51,11 @@ class _ShardedExperts(ABC):
     def __init__(
         self, experts: Any, name: str, weights: list[Any], plan: ExpertPlan, start_dispatch: StartDispatch
     ) -> None:
-        self._experts, self._name, self._weights = experts, name, weights
-        self._dims, self._start_dispatch = plan.dims, functools.partial(start_dispatch, experts)
+        self._experts = experts
+        self._name = name
+        self._weights = weights
+        self._dims = plan.dims
+        self._start_dispatch = functools.partial(start_dispatch, experts)
 
     def run(self, forward: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
         held = set(map(model_parallel.is_gathered, self._weights))
@@ -78,12 +81,14 @@ class _Stacked(_ShardedExperts):
         return (results * scores.unsqueeze(-1)).sum(1).to(tokens.dtype)
 
     def _run_own(self, forward: Callable[..., Tensor], rows: Tensor, counts: Tensor) -> Tensor:
-        (ranks, own), arrived = counts.shape, len(rows)
+        (ranks, own) = counts.shape
+        arrived = len(rows)
         choices = torch.arange(own, device=rows.device).repeat(ranks)
         if arrived:
             choices = choices.repeat_interleave(counts.flatten(), output_size=arrived)
         else:  # The backward must come through here all the same.
-            rows, choices = nn.functional.pad(rows, (0, 0, 0, 1)), choices[:1]
+            rows = nn.functional.pad(rows, (0, 0, 0, 1))
+            choices = choices[:1]
         with replaced(self._experts, "num_experts", own):
             results = _run_unguarded(forward, rows, choices[:, None], rows.new_ones(len(rows), 1))
         return results if arrived else results[:0]
@@ -97,7 +102,8 @@ class _Listed(_ShardedExperts):
 
     def _run_sharded(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor:
         """An expert takes each rank's rows by themselves, as under DDP, since it may mix the rows of a call."""
-        (slots,), own = args, self.own
+        (slots,) = args
+        own = self.own
         _, count, capacity, _ = slots.shape
         dispatch = self._start_dispatch(torch.full((count,), capacity, device=slots.device), slots.flatten(0, 2))
         inputs = dispatch.arrived.split([rows // len(own) for rows in dispatch.arrivals for _ in own])

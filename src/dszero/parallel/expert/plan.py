@@ -28,10 +28,10 @@ def count_of(experts: Any) -> int:
 def own_ep_size_problems(module: nn.Module) -> Iterator[str]:
     """Under any settings."""
     layers = {name: each for name, each in module.named_modules() if derives_from(each, "deepspeed.moe.layer.MoE")}
-    if divided := {name: each.ep_size for name, each in layers.items() if each.ep_size != 1}:
-        size = next(iter(divided.values()))
+    if sharded := {name: each.ep_size for name, each in layers.items() if each.ep_size != 1}:
+        size = next(iter(sharded.values()))
         yield (
-            f"{some(divided)}: with ep_size={size}, one name stands for another expert on each rank, which no "
+            f"{some(sharded)}: with ep_size={size}, one name stands for another expert on each rank, which no "
             f"checkpoint could hold. Build MoE without ep_size, and set parallel.expert={size}."
         )
 
@@ -77,7 +77,8 @@ class ExpertPlan:
 
     def _problems(self) -> Iterator[str]:
         size = self.dims.ep
-        setting, counts = f"parallel.expert={size}", {name: count_of(each) for each, name in self.layers.items()}
+        setting = f"parallel.expert={size}"
+        counts = {name: count_of(each) for each, name in self.layers.items()}
         if uneven := [f"{name} ({count})" for name, count in counts.items() if count % size]:
             nearest = self.dims.nearest_size(size, lambda n: all(count % n == 0 for count in counts.values()))
             yield f"{setting} does not divide the experts of {some(uneven, 3)}. Set it to {nearest}."

@@ -61,7 +61,8 @@ def _is_differentiable(value: Any) -> bool:
 
 
 def _ancestors(nodes: Iterable[Any]) -> set[Any]:
-    found, waiting = set(), list(nodes)
+    found = set()
+    waiting = list(nodes)
     while waiting:
         if (node := waiting.pop()) is not None and node not in found:
             found.add(node)

@@ -37,7 +37,8 @@ class Call:
 
     def replay(self, root: nn.Module, device: torch.device, known: dict[int, Tensor]) -> Any:
         for name, outline in self.hooked:
-            part, (args, kwargs, output) = root.get_submodule(name), outline.fill(device, name)
+            part = root.get_submodule(name)
+            (args, kwargs, output) = outline.fill(device, name)
             for key, hook in list(part._forward_hooks.items()):
                 hook(part, args, *[kwargs] * (key in part._forward_hooks_with_kwargs), output)
         for name, attribute, outline in self.attributes:
@@ -50,7 +51,8 @@ class Order:
     """Holds one pass against the list of layers. A layer may be left out, or called several times in a row."""
 
     def __init__(self, plan: PipelinePlan) -> None:
-        self._plan, self._layer = plan, -1
+        self._plan = plan
+        self._layer = -1
         self._called: list[nn.Module] = []
         """Of the present layer."""
 
@@ -83,7 +85,7 @@ class Order:
     def refuse_other_path(self, module: nn.Module) -> NoReturn:
         raise PipelineError(
             f"The step reaches {self._plan.names[module]} by another path on stage {self._plan.dims.pp_rank} than on "
-            "the stage before. Its branches may depend on the batch and on random draws, but not on the rank."
+            "the stage before. Its branches may depend on the batch and on random numbers, but not on the rank."
         )
 
     def _first_of(self, stage: int) -> str:

@@ -73,7 +73,8 @@ class _FirstBlock(BaseException):
 
 def _decoder_layers(model: Any, blocks: nn.ModuleList) -> list[Any]:
     """Only a forward tells what comes before the blocks: in OPT, the last norm is registered ahead of them."""
-    rest, called = list(_beside(model, blocks)), list[nn.Module]()
+    rest = list(_beside(model, blocks))
+    called: list[nn.Module] = []
 
     def stop(*_: Any) -> None:
         raise _FirstBlock

@@ -55,7 +55,8 @@ class Instructions:
         return sum(start.elapsed_time(end) for start, end in self._spans) / 1000
 
     def _timed(self, action: Callable[[], Any]) -> Any:
-        start, result = self._now(), action()
+        start = self._now()
+        result = action()
         self._spans.append((start, self._now()))
         return result
 
@@ -71,14 +72,17 @@ class Instructions:
         self._outputs[buffer_id] = self._timed(lambda: self._stage.forward(received))
 
     def _backward(self, buffer_id: int) -> None:
-        outputs, gradients, self._gradients = self._outputs.pop(buffer_id), self._gradients, []
+        outputs = self._outputs.pop(buffer_id)
+        gradients = self._gradients
+        self._gradients = []
         self._timed(lambda: self._stage.backward(outputs, None if self._dims.is_last_stage else gradients))
 
     def _send_activations(self, buffer_id: int) -> None:
         crossing = self._outputs[buffer_id] if self._stage.training else self._outputs.pop(buffer_id)
         forms = [(tuple(each.shape), each.dtype, each.requires_grad, each.is_cpu) for each in crossing.tensors]
         header = pickle.dumps((crossing.notes, forms))
-        is_new, self._sent = header != self._sent, header
+        is_new = header != self._sent
+        self._sent = header
         self._send_numbers([len(header) * is_new], self.next_stage)
         if is_new:
             self._send_numbers(header, self.next_stage, torch.uint8)

@@ -71,7 +71,8 @@ class Placeholder(WithoutStorage):
 
     def become(self, value: Tensor) -> None:
         """Turn into `value`, which is spent, for whoever holds this object: `x + block(x)` needs `x` again."""
-        self.__class__, value.__class__ = Tensor, Placeholder  # type: ignore[assignment]
+        self.__class__ = Tensor
+        value.__class__ = Placeholder  # type: ignore[assignment]
         vars(value)["origin"] = vars(self).pop("origin")
         torch._C._swap_tensor_impl(self, value)
 

@@ -73,12 +73,17 @@ class Stage:
     def __init__(
         self, plan: PipelinePlan, step: MicroBatches, device: torch.device, seed: int, training: bool, audit: bool
     ) -> None:
-        self.plan, self.step, self.micro_batches, self.training = plan, step, step.count, training
-        self.device, self.seed = device, seed
+        self.plan = plan
+        self.step = step
+        self.micro_batches = step.count
+        self.training = training
+        self.device = device
+        self.seed = seed
         self.failure: Exception | None = None
         self.is_cut_short = False
         """Whether this stage or an earlier one has failed."""
-        self._audits, self._index = audit, -1
+        self._audits = audit
+        self._index = -1
         self._pass: _Pass | _Routed | None = None
 
     @contextmanager
@@ -148,7 +153,9 @@ class _Routed:
     """A pass in which `call` gets each layer's name, a function that runs it, and its arguments."""
 
     def __init__(self, plan: PipelinePlan, call: Callable[..., Any]) -> None:
-        self._plan, self._call, self.is_inside_layer = plan, call, False
+        self._plan = plan
+        self._call = call
+        self.is_inside_layer = False
 
     def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.is_inside_layer = True
@@ -162,12 +169,16 @@ class _Pass:
     """The forward of one micro-batch."""
 
     def __init__(self, stage: Stage, index: int, received: Crossing | None, audit: Audit | None) -> None:
-        self.stage, self.plan, self.index, self.audit = stage, stage.plan, index, audit
+        self.stage = stage
+        self.plan = stage.plan
+        self.index = index
+        self.audit = audit
         self.is_inside_layer = False
         self._earlier = received.notes if received and received.notes else Notes([])
         self._received = received.tensors if received else []
         self._copies: dict[int, Tensor] = {}
-        self._order, self._calls = Order(stage.plan), list[Call]()
+        self._order = Order(stage.plan)
+        self._calls: list[Call] = []
         self._returned: list[tuple[Any, int | None]] = []
         self._crossing: Crossing | None = None
 
@@ -186,7 +197,8 @@ class _Pass:
         if self._crossing is not None:
             raise EndOfStage
         layer = self._order.enter(module)
-        owner, own = self.plan.stage_of(layer), self.plan.dims.pp_rank
+        owner = self.plan.stage_of(layer)
+        own = self.plan.dims.pp_rank
         if owner > own:
             self._crossing = self._cut(module, args, kwargs)
             raise EndOfStage
@@ -203,7 +215,8 @@ class _Pass:
         return result
 
     def _skip(self, module: nn.Module) -> Any:
-        earlier, number = self._earlier.calls, len(self._calls)
+        earlier = self._earlier.calls
+        number = len(self._calls)
         if number >= len(earlier) or earlier[number].name != self.plan.names[module]:
             self._order.refuse_other_path(module)
         self._calls.append(earlier[number])
@@ -224,7 +237,8 @@ class _Pass:
             args, kwargs = self._enter(module, args, kwargs)
         name = self.plan.names[module]
         require_values((args, kwargs), f"is passed to {name}")
-        call, self.is_inside_layer = Call(name), True
+        call = Call(name)
+        self.is_inside_layer = True
         try:
             with ExitStack() as scope:
                 if not self.plan.dims.is_last_stage:

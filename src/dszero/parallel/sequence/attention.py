@@ -41,7 +41,7 @@ class Attention:
         )
         if has_bias or value.shape != key.shape:
             raise ConfigError(
-                f"parallel.sequence cannot deal out the heads of {type(module).__name__}, which has a bias for each, "
+                f"parallel.sequence cannot distribute the heads of {type(module).__name__}, which has a bias for each, "
                 "or values of another size than its keys. Set parallel.sequence=1."
             )
         rows, heads, length, size = query.shape

@@ -56,7 +56,9 @@ class _OnDemand(Tensor):
     def __new__(cls: type["_OnDemand"], part: Tensor, group: dist.ProcessGroup, whole: list[Tensor]) -> "_OnDemand":
         shape = (len(part), part.shape[1] * group.size(), *part.shape[2:])
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=part.dtype, device=part.device)
-        self.part, self.group, self.whole = part, group, whole
+        self.part = part
+        self.group = group
+        self.whole = whole
         return self
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -44,7 +44,9 @@ def sequence_problems(module: nn.Module, dims: ParallelDims) -> Iterator[str]:
 
 def _decoder_problems(model: Any, dims: ParallelDims) -> Iterator[str]:
     size = dims.sp
-    setting, name, config = f"parallel.sequence={size}", type(model).__name__, model.config.get_text_config()
+    setting = f"parallel.sequence={size}"
+    name = type(model).__name__
+    config = model.config.get_text_config()
     mixes_tokens = any(isinstance(each, nn.Conv1d) for each in model.modules())
     if getattr(config, "attn_temperature_tuning", False):
         yield f"{setting}: {name} scales its queries by their place in a rank's part. Remove the setting."
@@ -64,7 +66,10 @@ def _decoder_problems(model: Any, dims: ParallelDims) -> Iterator[str]:
 class SplitDecoder:
     def __init__(self, model: Any, group: dist.ProcessGroup, attention: Attention, is_on: Callable[[], bool]) -> None:
         """`is_on` says whether all ranks of `group` are running the same code at the moment."""
-        self._model, self._group, self._attention, self._is_on = model, group, attention, is_on
+        self._model = model
+        self._group = group
+        self._attention = attention
+        self._is_on = is_on
         self._blocks = list(decoder_blocks(model) or ())
         self._signature = inspect.signature(type(model).forward)
         self._length: int | None = None
@@ -74,16 +79,17 @@ class SplitDecoder:
     @contextmanager
     def splitting(self) -> Iterator[None]:
         """It wraps `forward`, since `peft` calls that past the hooks."""
-        model, head = self._model, self._model.get_output_embeddings()
+        model = self._model
+        head = self._model.get_output_embeddings()
         with ExitStack() as scope:
             for name, wrapper in (("forward", self._forward), ("generate", self._generate)):
                 if hasattr(model, name):
                     scope.enter_context(method_wrapped(model, name, wrapper))
             for block in self._blocks:
-                scope.enter_context(block.register_forward_pre_hook(OwnHook(self._cut_block_input), with_kwargs=True))
+                scope.enter_context(block.register_forward_pre_hook(OwnHook(self._split_block_input), with_kwargs=True))
             scope.enter_context(self._blocks[-1].register_forward_hook(OwnHook(self._join_blocks), with_kwargs=True))
             if head is not None:
-                scope.enter_context(head.register_forward_pre_hook(OwnHook(self._cut_head_input)))
+                scope.enter_context(head.register_forward_pre_hook(OwnHook(self._split_head_input)))
                 scope.enter_context(head.register_forward_hook(OwnHook(self._join_logits)))
                 if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
                     loss = _Loss(self._loss, model.loss_function)
@@ -103,7 +109,9 @@ class SplitDecoder:
             return forward(*args, **kwargs)
         tokens = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
         self._require_splittable(given, tokens.shape[1], has_cache)
-        self._length, self._has_labels, calls = tokens.shape[1], given.get("labels") is not None, self._attention.calls
+        self._length = tokens.shape[1]
+        self._has_labels = given.get("labels") is not None
+        calls = self._attention.calls
         try:
             output = forward(*args, **{**kwargs, "use_cache": False, WHOLE_LENGTH: self._length})
         except RuntimeError as error:
@@ -126,7 +134,8 @@ class SplitDecoder:
         return output
 
     def _require_splittable(self, given: dict[str, Any], length: int, has_cache: bool) -> None:
-        size, config = self._group.size(), self._model.config
+        size = self._group.size()
+        config = self._model.config
         problems = [
             f"parallel.sequence={size} would give {key} for a part of the tokens only. Set {key}=False."
             for key in _OF_EACH_BLOCK
@@ -142,7 +151,7 @@ class SplitDecoder:
         if problems:
             raise StepError(*problems)
 
-    def _cut_block_input(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _split_block_input(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         def cut(tensor: Tensor) -> Tensor:
             is_whole = tensor.ndim > 1 and tensor.shape[1] == kwargs[WHOLE_LENGTH]
             return collectives.entering(tensor, self._group) if is_whole else tensor
@@ -162,7 +171,7 @@ class SplitDecoder:
             return collectives.joined(output, self._group)
         return (collectives.joined(output[0], self._group), *output[1:])
 
-    def _cut_head_input(self, _: nn.Module, args: Any) -> Any:
+    def _split_head_input(self, _: nn.Module, args: Any) -> Any:
         self._splits_head = self._has_labels and args[0].ndim == 3 and args[0].shape[1] == self._length
         return (collectives.own_part(args[0], self._group), *args[1:]) if self._splits_head else None
 
@@ -176,7 +185,8 @@ class SplitDecoder:
         part = collectives.unjoined(logits)
         if part is None:
             return original(logits, labels, *args, **kwargs)
-        ignored, shifted = kwargs.get("ignore_index", _IGNORED), kwargs.get("shift_labels")
+        ignored = kwargs.get("ignore_index", _IGNORED)
+        shifted = kwargs.get("shift_labels")
         shifted = F.pad(labels[:, 1:], (0, 1), value=ignored) if shifted is None else shifted.view(logits.shape[:2])
         if kwargs.get("num_items_in_batch") is None:
             kwargs["num_items_in_batch"] = (shifted != ignored).sum()

@@ -23,7 +23,8 @@ from dszero.utils.patching import OwnHook
 @contextmanager
 def comparing_blocks(plan: TensorPlan, view: ShardView) -> Iterator[None]:
     """At its first call, a block of each class also runs with whole weights."""
-    names, checked = {block: name for name, block in plan.module.named_modules()}, set[type]()
+    names = {block: name for name, block in plan.module.named_modules()}
+    checked: set[type] = set()
 
     def compare(block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         is_whole = any(map(model_parallel.is_gathered, block.parameters()))
@@ -31,13 +32,13 @@ def comparing_blocks(plan: TensorPlan, view: ShardView) -> Iterator[None]:
             return
         checked.add(type(block))
         with torch.no_grad(), _evaluating(block):
-            in_pieces = _trace(block, args, kwargs, plan, parts=1)
+            sharded = _trace(block, args, kwargs, plan, parts=1)
             with view.gathered([block], list(block.parameters()), grads=False):
-                as_whole = _trace(block, args, kwargs, plan, parts=plan.dims.tp)
-        pairs = zip(tree_leaves(in_pieces), tree_leaves(as_whole), strict=True)
+                unsharded = _trace(block, args, kwargs, plan, parts=plan.dims.tp)
+        pairs = zip(tree_leaves(sharded), tree_leaves(unsharded), strict=True)
         if ranks.any_rank(any(_differ(*pair) for pair in pairs if isinstance(pair[0], Tensor))):
             raise ConfigError(
-                f"tensor_plan(): {names[block] or 'the module'} gives another result in pieces than whole. Between a "
+                f"tensor_plan(): {names[block] or 'the module'} gives another result when sharded. Between a "
                 "column and a row layer, take the number of heads from the tensor, as in view(..., -1, head_size), do "
                 "not mix features, and declare a fused layer as ('column', N)."
             )
@@ -64,7 +65,8 @@ def comparing_blocks(plan: TensorPlan, view: ShardView) -> Iterator[None]:
 
 def _trace(block: nn.Module, args: Any, kwargs: Any, plan: TensorPlan, parts: int) -> list[Any]:
     """This rank's part of what each row layer gets, and the output, in which a residual may drown a fault."""
-    seen, own = list[Tensor](), plan.dims.rank % parts
+    seen: list[Tensor] = []
+    own = plan.dims.rank % parts
     with ExitStack() as scope:
         for row in (each for each in block.modules() if plan.styles.get(each) == ROW):
             scope.enter_context(
@@ -107,12 +109,13 @@ def require_equal_copies(plan: TensorPlan) -> None:
     ]
     if not named:
         return
-    device, group = ranks.collective_device(named[0][1].device), plan.dims.group("tp")
+    device = ranks.collective_device(named[0][1].device)
+    group = plan.dims.group("tp")
     own = torch.stack([local(gradient).float().norm().to(device) for _, gradient in named])
     dist.all_reduce(extremes := torch.stack([own, -own]), dist.ReduceOp.MAX, group)
     differs = ranks.all_reduce_max((extremes.sum(0) > 1e-2 * extremes[0] + 1e-5 * own.norm()).tolist())
     if names := [name for (name, _), flag in zip(named, differs, strict=True) if flag]:
         raise ConfigError(
-            f"parallel.tensor: the ranks of a replica got different gradients for {some(names)}. Declare a module "
+            f"parallel.tensor: tensor-parallel ranks got different gradients for {some(names)}. Declare a module "
             "between a column and a row layer as 'shared' in tensor_plan(), and let no step depend on the rank."
         )

@@ -32,7 +32,8 @@ def sharded_forwards(plan: TensorPlan) -> Iterator[None]:
             if style == COLUMN:
                 scope.enter_context(layer.register_forward_pre_hook(OwnHook(torch.compiler.disable(forward.share))))
             for param in layer.parameters() if style == SHARED else ():
-                was_trained, param.requires_grad = param.requires_grad, True  # It may be unfrozen later.
+                was_trained = param.requires_grad
+                param.requires_grad = True  # It may be unfrozen later.
                 scope.enter_context(param.register_hook(functools.partial(_summed, group)))
                 param.requires_grad = was_trained
         yield
@@ -51,7 +52,8 @@ class _Inputs:
     def __init__(self, group: dist.ProcessGroup) -> None:
         from deepspeed.module_inject.layers import ColumnParallel
 
-        self._apply, self._ranks = functools.partial(ColumnParallel.apply, group), group.size()
+        self._apply = functools.partial(ColumnParallel.apply, group)
+        self._ranks = group.size()
         self.latest: tuple[Tensor, int, Tensor] | None = None
 
     def summing(self, input: Tensor) -> Tensor:
@@ -74,8 +76,12 @@ class _Forward:
     def __init__(self, layer: Any, style: str, group: dist.ProcessGroup, inputs: _Inputs) -> None:
         from deepspeed.module_inject.layers import GatherFromTensorParallelRegion, RowParallel
 
-        self._layer, self._style, self._group, self._inputs = layer, style, group, inputs
-        self._sum, self._join = RowParallel.apply, GatherFromTensorParallelRegion.apply
+        self._layer = layer
+        self._style = style
+        self._group = group
+        self._inputs = inputs
+        self._sum = RowParallel.apply
+        self._join = GatherFromTensorParallelRegion.apply
         self._shared: Tensor | None = None
 
     def share(self, layer: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
@@ -90,7 +96,8 @@ class _Forward:
         return None if self._shared is None else (self._shared,)
 
     def run(self, plain: Callable[[Tensor], Tensor], /, input: Tensor) -> Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
+        weight = self._layer.weight
+        bias = self._layer.bias
         if model_parallel.is_gathered(weight):
             return plain(input)
         run = self._as_row if self._style == ROW else self._as_column
@@ -99,7 +106,9 @@ class _Forward:
         return once_differentiable(output, "parallel.tensor")
 
     def _as_column(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        shared, self._shared, size = self._shared, None, self._group.size()
+        shared = self._shared
+        self._shared = None
+        size = self._group.size()
         # A later hook may have computed another input from it, with weights that need the whole gradient.
         is_shared = shared is not None and shared.data_ptr() == input.data_ptr()
         output = F.linear(_scaling_gradient(input, size) if is_shared else self._inputs.summing(input), weight, bias)

@@ -14,7 +14,9 @@ from dszero.state.spec import Placement, Replicate, Shard
 from dszero.utils.modules import is_from_hugging_face, outermost
 from dszero.utils.patching import has_own_forward
 
-COLUMN, ROW, SHARED = "column", "row", "shared"
+COLUMN = "column"
+ROW = "row"
+SHARED = "shared"
 HEAD = "head"
 """A column layer whose outputs are joined again."""
 _OF_HUGGING_FACE = {"colwise": COLUMN, "rowwise": ROW, "replicated_with_grad_allreduce": SHARED}
@@ -80,7 +82,9 @@ class TensorPlan:
             self.styles |= {head: HEAD} if len(uses) == 1 else {}
 
     def _problems(self) -> Iterator[str]:
-        size, units, owners = self.dims.tp, dict[str, int](), dict[Tensor, set[Placement]]()
+        size = self.dims.tp
+        units: dict[str, int] = {}
+        owners: dict[Tensor, set[Placement]] = {}
         for prefix, parent in self.module.named_modules():
             for name, child in parent.named_children():
                 if self.styles.get(child) in (COLUMN, ROW):
@@ -95,7 +99,7 @@ class TensorPlan:
             nearest = self.dims.nearest_size(size, lambda n: all(count % n == 0 for count in units.values()))
             yield f"parallel.tensor={size} does not divide the heads or features of {names}. Set it to {nearest}."
         if tied := [name for name, param in self.module.named_parameters() if len(owners[param]) > 1]:
-            yield f"parallel.tensor: {some(tied)} is tied to a layer that is divided otherwise. Leave both whole."
+            yield f"parallel.tensor: {some(tied)} is tied to a layer that is sharded otherwise. Leave both whole."
 
     def placement(self, layer: nn.Module, param: Tensor) -> Placement:
         style = self.styles.get(layer)

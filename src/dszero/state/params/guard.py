@@ -133,14 +133,16 @@ def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[A
     """`param.data = value`. The engine owns the shard's memory, so it is the earlier aliases that move."""
     require_same_form(target, value)
     shard = slices(param)
-    storage, earlier = shard.local, shard.local.clone()
+    storage = shard.local
+    earlier = shard.local.clone()
     record = record_of(param)
     aliases = [*(reference() for reference in record.aliases), record.sharded]
     record.aliases = []
     record.sharded = None
     for alias in aliases:
         if alias is not None and alias.local.data_ptr() == storage.data_ptr():
-            alias.local, alias.aliases = earlier, None
+            alias.local = earlier
+            alias.aliases = None
     if not isinstance(target, ShardedTensor):
         _DATA.__set__(param, full_tensor(value).to(param.device))
         slices(param)  # It takes the edit in.

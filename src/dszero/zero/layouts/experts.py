@@ -34,8 +34,10 @@ class ExpertLayout(Layout):
 
     def __init__(self, inner: Layout, params: Sequence[nn.Parameter], counterparts: dict[Tensor, Tensor]) -> None:
         super().__init__(inner.engine, params)
-        self.inner, self._counterparts = inner, counterparts
-        self.can_defer, self.reuses_gradient_memory = inner.can_defer, inner.reuses_gradient_memory
+        self.inner = inner
+        self._counterparts = counterparts
+        self.can_defer = inner.can_defer
+        self.reuses_gradient_memory = inner.reuses_gradient_memory
         self.overwrites_gradients = inner.overwrites_gradients
         self.patches = inner.patches
         self._in_place_of: dict[Tensor, list[Tensor]] = {own: [] for own in inner.shards}

@@ -19,7 +19,9 @@ class GradientOrder:
 
     def __init__(self, params: Sequence[Tensor], bucket: int, send: Callable[[Tensor], None], is_paced: bool) -> None:
         """`send` reduces a parameter's gradient, or zeros if it has none."""
-        self._numbers, self._bucket, self._send = {param: number for number, param in enumerate(params)}, bucket, send
+        self._numbers = {param: number for number, param in enumerate(params)}
+        self._bucket = bucket
+        self._send = send
         self._is_paced = is_paced
         self._latest: tuple[int, ...] | None = None
         self._expected: list[Tensor] | None = None
@@ -29,7 +31,8 @@ class GradientOrder:
         self.sent: set[Tensor] = set()
         self._arrived: dict[Tensor, None] = {}
         self._waiting: list[Tensor] = []
-        self._waiting_size, self._are_alike = 0, True
+        self._waiting_size = 0
+        self._are_alike = True
 
     def add(self, param: Tensor) -> None:
         if param in self.sent:  # A second gradient, from a reentrant checkpoint. The engine judges that.
@@ -63,7 +66,9 @@ class GradientOrder:
         self._latest = order
 
     def _compare_and_send(self, is_last: bool = False) -> None:
-        waiting, self._waiting, self._waiting_size = self._waiting, [], 0
+        waiting = self._waiting
+        self._waiting = []
+        self._waiting_size = 0
         if self._are_alike:
             digest = hash((is_last, *map(self._numbers.__getitem__, waiting))) // 2
             self._are_alike = ranks.are_equal(digest)

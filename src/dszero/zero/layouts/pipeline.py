@@ -29,7 +29,8 @@ class PipelineLayout(Layout):
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter], inner: Layout, dims: ParallelDims) -> None:
         super().__init__(engine, params)
-        self.inner, self._dims = inner, dims
+        self.inner = inner
+        self._dims = dims
         self.patches = inner.patches
         own = {index: inner.shards[param].split for index, param in enumerate(params) if param in inner.shards}
         splits = {index: split for each in ranks.all_gather_object(own) for index, split in each.items()}

@@ -25,7 +25,8 @@ class Stage12Layout(Layout):
         super().__init__(engine, params)
         self.zero = zero = engine.optimizer
         self.can_defer = not zero.partition_gradients
-        self._process, self._ordering = zero.process_gradients, None
+        self._process = zero.process_gradients
+        self._ordering = None
         if zero.partition_gradients or zero.overlap_comm:
             self._ordering = GradientOrder(
                 params, zero.reduce_bucket_size, self._send, any(map(is_expert, engine.module.parameters()))
@@ -49,8 +50,10 @@ class Stage12Layout(Layout):
 
     def _shards_in(self, group: int) -> Iterator[tuple[Tensor, MasterShard]]:
         zero = self.zero
-        place, members = zero.real_dp_process_group[group].rank(), zero.round_robin_bit16_groups[group]
-        master, own = zero.single_partition_of_fp32_groups[group], zero.parallel_partitioned_bit16_groups[group][place]
+        place = zero.real_dp_process_group[group].rank()
+        members = zero.round_robin_bit16_groups[group]
+        master = zero.single_partition_of_fp32_groups[group]
+        own = zero.parallel_partitioned_bit16_groups[group][place]
         # In a pipeline, the buffer is dealt to the ranks of one stage.
         first = 0 if model_spec_of(members[0]) else ranks.rank() - place
         if master.dtype == own.dtype and not zero.cpu_offload:
@@ -77,7 +80,8 @@ class Stage12Layout(Layout):
                 self._ordering.begin()
             self.zero.setup_buckets()  # The engine counts on a gradient's hook for this, but there may be none.
             if self._recycler is not None:
-                self.zero.grads_in_partition, self.zero.grads_in_partition_offset = self._recycler.take(), 0
+                self.zero.grads_in_partition = self._recycler.take()
+                self.zero.grads_in_partition_offset = 0
         return ()
 
     def _on_arrival(self, param: Tensor, _: int) -> None:
@@ -111,7 +115,8 @@ class Stage12Layout(Layout):
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
-        zero, owned = self.zero, dict[Tensor, Tensor]()
+        zero = self.zero
+        owned: dict[Tensor, Tensor] = {}
         for group, members in enumerate(zero.params_in_partition):
             owned.update(zip(members, zero.all_grad_tensors[group], strict=True))
             zero.all_grad_tensors[group] = zero.averaged_gradients[group] = None

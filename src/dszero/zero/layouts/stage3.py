@@ -97,7 +97,8 @@ class Stage3Layout(Layout):
                 self.copies.append((master.data, weight.data))
             for param in self._members[master]:
                 split = record_of(param).spec.with_zero3
-                own, (_, offset, _) = split.in_partition(ranks.rank()), zero.grad_position[zero.get_param_id(param)]
+                own = split.in_partition(ranks.rank())
+                (_, offset, _) = zero.grad_position[zero.get_param_id(param)]
                 self.shards[param] = MasterShard(split, shape_of(param), master.data[offset:][own])
                 self._gradients[param] = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[param.ds_id][
                     own
@@ -167,7 +168,8 @@ class Stage3Layout(Layout):
                 zero3.gathered_copy(param)  # Waits for a prefetch that is still in flight.
                 zero3.keep_edits(param)
             param.ds_active_sub_modules.clear()
-            param.data, param.ds_status = param.new_empty(0), type(param.ds_status).NOT_AVAILABLE
+            param.data = param.new_empty(0)
+            param.ds_status = type(param.ds_status).NOT_AVAILABLE
 
     def _partitioned(self) -> list[Any]:
         """The user may have added parameters since the engine started."""

@@ -19,25 +19,30 @@ class AdaptiveOffload:
     """
 
     def __init__(self, state: Callable[[], Iterable[Tensor]], budget: int, floor: int, device: torch.device) -> None:
-        self.budget, self.peak = budget, floor
+        self.budget = budget
+        self.peak = floor
         self.moved = self.kept = 0
         """The bytes of state that were on the host, and on the device, in the latest forward."""
         self.will_step = True
-        self._state, self._device = state, device
+        self._state = state
+        self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._buffers: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
         self._away: list[HostCopy] = []
         self._surge = 0
         """How far a backward rises above the memory at its start."""
         self._at_start = self._resident = 0
-        self._largest_batch, self._is_measuring = -1, False
+        self._largest_batch = -1
+        self._is_measuring = False
 
     def before_forward(self, batch_elements: int) -> None:
         if self._stream is not None and batch_elements > self._largest_batch:
-            self._largest_batch, self._is_measuring = batch_elements, True
+            self._largest_batch = batch_elements
+            self._is_measuring = True
         away = {id(tensor) for copy in self._away for tensor in copy.tensors}
         copies = [copy for copy in by_storage(self._state()) if id(copy.tensors[0]) not in away]
-        room, self.kept = 0 if self._is_measuring else self.budget - self.peak, 0
+        room = 0 if self._is_measuring else self.budget - self.peak
+        self.kept = 0
         for copy in sorted(copies, key=lambda each: -each.nbytes):
             if self.kept + copy.nbytes <= room:
                 self.kept += copy.nbytes

@@ -75,7 +75,8 @@ class OffloadedStage3Layout(Stage3Layout):
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
-        self.copies, self._loans = [], dict[int, Loan]()
+        self.copies = []
+        self._loans: dict[int, Loan] = {}
         if params:
             swapping = patches.own_sub_group_swapping(self.zero, self._before_sub_group, self._after_sub_group)
             self.patches.enter_context(swapping)
@@ -107,13 +108,15 @@ class OffloadedStage3Layout(Stage3Layout):
             (self._loans.get(index) or self._borrow(index)).take()
             if index + 1 < len(masters):
                 self._borrow(index + 1)
-        master, weight = masters[index].data, self.zero.fp16_partitioned_groups_flat[index].data
+        master = masters[index].data
+        weight = self.zero.fp16_partitioned_groups_flat[index].data
         if master.data_ptr() != weight.data_ptr():
             merge_edits(master, weight.to(master.device), out=master)
 
     def _borrow(self, index: int) -> Loan:
         assert self.swap is not None
-        master, params = self.zero.fp32_partitioned_groups_flat[index], self.zero.fp16_groups[index]
+        master = self.zero.fp32_partitioned_groups_flat[index]
+        params = self.zero.fp16_groups[index]
         views = [tensor for param in params for tensor in (self.shards[param].master, *self._on_disk(param))]
         return self._loans.setdefault(index, self.swap.borrow([master, *views] * self.swaps_masters))
 
@@ -142,7 +145,8 @@ class OffloadedStage3Layout(Stage3Layout):
         for param in self._partitioned():
             if (record := record_of(param)).on_disk is not None:
                 slices = param.ds_tensor
-                slices.data, slices.status = record.on_disk, type(slices.status).AVAILABLE
+                slices.data = record.on_disk
+                slices.status = type(slices.status).AVAILABLE
                 record.on_disk = None
                 slices.final_location = param.nvme_swapper = None
 
@@ -160,7 +164,5 @@ class _WeightReader:
 
     def remove_partition_and_release_buffers(self, params: list[Any]) -> None:
         for param in params:
-            param.ds_tensor.data, param.ds_tensor.status = (
-                record_of(param).on_disk,
-                type(param.ds_tensor.status).NOT_AVAILABLE,
-            )
+            param.ds_tensor.data = record_of(param).on_disk
+            param.ds_tensor.status = type(param.ds_tensor.status).NOT_AVAILABLE

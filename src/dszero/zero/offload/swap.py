@@ -39,8 +39,10 @@ class Swap:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self.folder = Path(tempfile.mkdtemp(prefix="dszero-", dir=root))
         self.close = weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-        self.reads, self.writes = _Queue(aio.aio_handle(**options)), _Queue(aio.aio_handle(**options))
-        self._pinned, self._unit = pinned, _PAGE * self.reads.handle.get_intra_op_parallelism()
+        self.reads = _Queue(aio.aio_handle(**options))
+        self.writes = _Queue(aio.aio_handle(**options))
+        self._pinned = pinned
+        self._unit = _PAGE * self.reads.handle.get_intra_op_parallelism()
         self._files: weakref.WeakValueDictionary[int, _File] = weakref.WeakValueDictionary()
 
     def empty(self, numel: int, dtype: torch.dtype) -> Tensor:
@@ -95,7 +97,8 @@ class Swap:
 
 class Loan:
     def __init__(self, swap: Swap, parts: list[tuple[Path, int, Tensor, list[Tensor]]]) -> None:
-        self._swap, self._parts = swap, parts
+        self._swap = swap
+        self._parts = parts
         self._at_rest: list[tuple[Tensor, Tensor]] = []
 
     def take(self) -> None:
@@ -115,7 +118,8 @@ class Loan:
                 self._swap.writes.start("async_pwrite", buffer, path, start)
         for view, data in self._at_rest:
             view.data = data
-        self._parts, self._at_rest = [], []
+        self._parts = []
+        self._at_rest = []
 
 
 class _Queue:
@@ -129,7 +133,8 @@ class _Queue:
         self._buffers.append(buffer)
 
     def wait(self) -> None:
-        buffers, self._buffers = self._buffers, []
+        buffers = self._buffers
+        self._buffers = []
         if buffers and self.handle.wait() != len(buffers):
             raise ShardError("offload.nvme_path: the disk failed to read or write a swap file.")
 

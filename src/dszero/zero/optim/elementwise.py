@@ -83,12 +83,14 @@ def _update(engine: Engine, optimizer: Optimizer, kwargs: dict[str, Any]) -> dic
 def _buckets(engine: Engine, params: list[Tensor]) -> Iterator[list[Tensor]]:
     """A step takes fp32 copies of its gradients, and temporaries. Slices can be stepped a bucket at a time."""
     limit = engine.config["zero_optimization"].get("reduce_bucket_size", math.inf)
-    start, size = 0, 0
+    start = 0
+    size = 0
     for stop, param in enumerate(params, 1):
         size += engine.shards[param].master.numel()
         if size >= limit or stop == len(params):
             yield params[start:stop]
-            start, size = stop, 0
+            start = stop
+            size = 0
 
 
 def _step_masters(
@@ -99,7 +101,8 @@ def _step_masters(
     kwargs: dict[str, Any],
 ) -> None:
     # A rank steps even the parameters of which it holds nothing, so that all ranks have the same keys and counts.
-    state, copies = {}, []
+    state = {}
+    copies = []
     stand_ins = {
         param: stand_in_for(param, engine.shards[param].master) for params in groups.values() for param in params
     }
@@ -107,7 +110,8 @@ def _step_masters(
         group = optimizer.param_groups[index]
         copies.append({**group, "params": [stand_ins[param] for param in params]})
         for param in params:
-            shard, own = engine.shards[param], optimizer.state.get(param, {})
+            shard = engine.shards[param]
+            own = optimizer.state.get(param, {})
             if not is_placed(own, shard.shape, shard.split):
                 place_state(own, group, shard.shape, shard.split, engine.state_device)
             stand_in = stand_ins[param]
@@ -116,7 +120,8 @@ def _step_masters(
     _run_kernel(engine, optimizer, copies, state, kwargs)
     for params in groups.values():
         for param in params:
-            shard, stand_in = engine.shards[param], stand_ins[param]
+            shard = engine.shards[param]
+            stand_in = stand_ins[param]
             if stand_in.data_ptr() != shard.master.data_ptr():  # The step was `p.data = ...`.
                 shard.master.copy_(stand_in)
             for key, value in state[stand_in].items():

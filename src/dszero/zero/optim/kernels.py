@@ -51,8 +51,10 @@ def step_copy(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Te
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer))
     vars(copy).pop("step", None)  # A scheduler's wrapper, or ours, which would step the original.
-    copy._optimizer_step_pre_hooks, copy._optimizer_step_post_hooks = OrderedDict(), OrderedDict()
-    copy.param_groups, copy.state = groups, defaultdict(dict, state)
+    copy._optimizer_step_pre_hooks = OrderedDict()
+    copy._optimizer_step_post_hooks = OrderedDict()
+    copy.param_groups = groups
+    copy.state = defaultdict(dict, state)
     try:
         copy.step(**kwargs)
     finally:

@@ -84,14 +84,17 @@ def _set_data(param: Tensor, value: Tensor) -> None:
 @contextmanager
 def _as_master(view: ShardView, param: Tensor, device: torch.device) -> Iterator[None]:
     """The optimizer sees the parameter in fp32, on the device that has its state."""
-    weight, gradient = param.data, param.grad
+    weight = param.data
+    gradient = param.grad
     param.grad = None
     _set_data(param, full_tensor(view.master(param)).to(device, torch.float32, copy=True))
     set_gradient(param, None if gradient is None else gradient.to(device, torch.float32))
     try:
         yield
     finally:
-        stepped, edited, param.grad = param.data, param.grad, None
+        stepped = param.data
+        edited = param.grad
+        param.grad = None
         _set_data(param, weight.copy_(stepped))
         is_same = edited is None or gradient is None
         set_gradient(param, edited if is_same else gradient.copy_(edited))  # type: ignore[union-attr,arg-type]

@@ -73,4 +73,4 @@ def _construct(
     try:
         return kind(first, **{key: sources[key] if value == AUTO else value for key, value in arguments.items()})
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"{document.where(f'{section}.params')}: {error}. Mend the section.") from None
+        raise ConfigError(f"{document.where(f'{section}.params')}: {error}. Fix the section.") from None

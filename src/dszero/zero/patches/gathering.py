@@ -96,7 +96,8 @@ class Gathering:
     @patch
     def repeatable_backward(self) -> Changes:
         """The engine all-gathers for one backward per forward, so a second one through a retained graph fails."""
-        gather, coordinator = self._gatherer.pre_sub_module_backward_function, self._gatherer.get_param_coordinator()
+        gather = self._gatherer.pre_sub_module_backward_function
+        coordinator = self._gatherer.get_param_coordinator()
         release = self._gatherer.post_sub_module_backward_function
 
         def gather_and_pin(module: nn.Module) -> None:

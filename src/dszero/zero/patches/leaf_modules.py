@@ -32,9 +32,12 @@ def leaves_only_for_gathering() -> Changes:
 
 class LeafReduction:
     def __init__(self, zero: Any) -> None:
-        self._zero, self._params = zero, {param for params in zero.leaf_parameters.values() for param in params}
-        self._forwards, self._backwards = Counter[nn.Module](), Counter[nn.Module]()
-        self.sent, self._late = set[Tensor](), set[Tensor]()
+        self._zero = zero
+        self._params = {param for params in zero.leaf_parameters.values() for param in params}
+        self._forwards: Counter[nn.Module] = Counter()
+        self._backwards: Counter[nn.Module] = Counter()
+        self.sent: set[Tensor] = set()
+        self._late: set[Tensor] = set()
 
     @patch
     def leaf_reduction(self, root: nn.Module) -> Changes:
@@ -93,7 +96,9 @@ class LeafReduction:
             self._zero.reduce_independent_p_g_buckets_and_remove_grads(self._as_sent(param))
 
     def end_backward(self, graph_is_kept: bool) -> None:
-        self._backwards, self.sent, self._late = Counter(), set(), set()
+        self._backwards = Counter()
+        self.sent = set()
+        self._late = set()
         if not graph_is_kept:
             self._forwards.clear()
 

@@ -14,7 +14,8 @@ class Snapshot:
     """Of numbers, tensors and the lengths of lists."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._marks = module, marks(module)
+        self._module = module
+        self._marks = marks(module)
         self._values = {name: value for name, value in _own(module).items() if isinstance(value, Real | Tensor)}
         self._copies = {
             name: value.detach().clone()
@@ -25,7 +26,8 @@ class Snapshot:
 
     def changed(self) -> list[str]:
         """The numbers and tensors that are no longer as they were, and those that are new."""
-        now, own = marks(self._module), _own(self._module)
+        now = marks(self._module)
+        own = _own(self._module)
         return [name for name in now if now[name] != self._marks.get(name) and isinstance(own[name], Real | Tensor)]
 
     def restore(self, names: Iterable[str]) -> None:

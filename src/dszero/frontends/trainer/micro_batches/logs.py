@@ -33,7 +33,8 @@ class Logs:
     """Of one pass through the step."""
 
     def __init__(self, metrics: Metrics, prepare: Callable[[Any], Any]) -> None:
-        self._metrics, self._prepare = metrics, prepare
+        self._metrics = metrics
+        self._prepare = prepare
         self.entries: dict[Key, Entry] = {}
         self.in_layers: set[Key] = set()
         self.is_in_layer = False
@@ -42,8 +43,11 @@ class Logs:
         options = _SIGNATURE.bind(None, *args, **kwargs).arguments
         _, name, value = (options.pop(key) for key in ("self", "name", "value"))
         if options.get("sync_dist_group") is not None:
-            raise PipelineError(f"self.log({name!r}): a pipeline reduces over its replicas. Remove sync_dist_group.")
-        entry, value = Entry(options), self._prepare(value)
+            raise PipelineError(
+                f"self.log({name!r}): a pipeline reduces over its data-parallel ranks. Remove sync_dist_group."
+            )
+        entry = Entry(options)
+        value = self._prepare(value)
         if isinstance(value, Placeholder):
             entry.origin = value.origin
         elif isinstance(value, Metric):
@@ -62,8 +66,10 @@ def merge_logs(passes: Sequence[Logs], weights: Sequence[float], reduction: str 
         having = [
             (logs.entries[key], weight) for logs, weight in zip(passes, weights, strict=True) if key in logs.entries
         ]
-        entries, first = [entry for entry, _ in having], having[0][0]
-        options, own = dict(first.options), first.options.get("reduce_fx", "mean")
+        entries = [entry for entry, _ in having]
+        first = having[0][0]
+        options = dict(first.options)
+        own = first.options.get("reduce_fx", "mean")
         if options.get("batch_size") is not None:
             options["batch_size"] = sum(int(entry.options["batch_size"]) for entry in entries)
         values = [entry.value.squeeze() if isinstance(entry.value, Tensor) else entry.value for entry in entries]

@@ -49,7 +49,8 @@ class Metrics:
         """What the whole batch's pass does in the micro-batches' place."""
         for name, metric in self.by_name.items() if is_split else ():
             if type(self._blanks.get(name)) is not type(metric) and (_aggregates(metric) or not _is_wrapper(metric)):
-                self._blanks[name], self._copies = _blank_copy(metric), {}
+                self._blanks[name] = _blank_copy(metric)
+                self._copies = {}
         for each in self._copies.values():
             each.reset()
 
@@ -93,7 +94,8 @@ class Metrics:
                 original()
 
         def call(key: Call, method: str, original: Any, args: Any, kwargs: Any) -> Any:
-            (name, count), metric = key, self.by_name[key[0]]
+            (name, count) = key
+            metric = self.by_name[key[0]]
             if method == "reset":
                 return reset(name, count, original)
             if name in closed:
@@ -122,13 +124,15 @@ class Metrics:
 
     def end_micro_batches(self) -> None:
         for key, returned in self._returned.items():
-            metric, (values, rows) = self.by_name[key[0]], zip(*returned, strict=True)
+            metric = self.by_name[key[0]]
+            (values, rows) = zip(*returned, strict=True)
             self._values[key] = _mean(values, rows) if _is_wrapper(metric) else self._copies[key].compute()
             metric._forward_cache = self._values[key]
 
     def on_whole_batch(self, whole: WholeBatch) -> Any:
         def call(key: Call, method: str, original: Any, args: Any, kwargs: Any) -> Any:
-            metric, result = self.by_name[key[0]], self._values.get(key) if method == "forward" else None
+            metric = self.by_name[key[0]]
+            result = self._values.get(key) if method == "forward" else None
             if method == "compute" or (key[1] if method == "reset" else _aggregates(metric)):
                 for each in metric.modules():
                     self._saved.setdefault(each, _state_of(each))  # type: ignore[arg-type]

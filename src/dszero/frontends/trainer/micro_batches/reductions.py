@@ -49,7 +49,8 @@ def partial_of(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
         return None
     if len(args) > 1 and isinstance(args[1], Tensor):
         return _of_loss_function(func, first, args[1], kwargs, result)
-    size, place = first.numel(), 2 if name in _NORMS else 1
+    size = first.numel()
+    place = 2 if name in _NORMS else 1
     dims = kwargs.get("dim", kwargs.get("axis", args[place] if len(args) > place else None))
     if name in _FOLDS:
         return Partial("sum" if _FOLDS[name] is torch.add else name, result, size)
@@ -76,7 +77,8 @@ def includes_first_dimension(args: Sequence[Any], kwargs: dict[str, Any]) -> boo
 
 
 def _of_loss_function(func: Any, first: Tensor, labels: Tensor, kwargs: Any, result: Tensor) -> Partial | None:
-    reduction, count = kwargs.get("reduction"), float(max(first.numel(), labels.numel()))
+    reduction = kwargs.get("reduction")
+    count = float(max(first.numel(), labels.numel()))
     if reduction not in ("mean", "sum", "batchmean") or kwargs.get("size_average") is not None:
         return None
     weights = kwargs.get("weight")
@@ -98,7 +100,8 @@ def total_count(parts: Sequence[Partial]) -> Tensor | float:
 
 
 def combine(parts: Sequence[Partial]) -> Tensor:
-    first, values = parts[0], [part.value for part in parts]
+    first = parts[0]
+    values = [part.value for part in parts]
     if first.kind in _FOLDS and first.kind != "sum":
         return functools.reduce(_FOLDS[first.kind], values).clone()
     if not first.value.is_floating_point():

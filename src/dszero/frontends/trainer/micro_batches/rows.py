@@ -57,7 +57,8 @@ def runs_after(operation: str, sources: list[Source], shape: Sequence[int], dim:
 
 
 def _runs_from(operation: str, source: Source, shape: Sequence[int], dim: int) -> int:
-    before, after = source.shape[source.dim], shape[dim]
+    before = source.shape[source.dim]
+    after = shape[dim]
     if not before or not after:
         return 1
     if operation in VIEWS:

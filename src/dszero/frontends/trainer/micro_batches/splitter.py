@@ -48,7 +48,8 @@ class StepSplitter:
 
     def _free_spent_gradients(self) -> None:
         """Lightning will clear them after the step, but until then they would lie beside the new ones."""
-        trainer, hooks = self.trainer, ("on_before_zero_grad", "optimizer_zero_grad")
+        trainer = self.trainer
+        hooks = ("on_before_zero_grad", "optimizer_zero_grad")
         is_plain = not any(is_overridden(hook, self.module) for hook in hooks)
         is_plain &= not any(is_overridden(hooks[0], each) for each in trainer.callbacks)  # type: ignore[attr-defined]
         if is_plain and trainer.fit_loop.epoch_loop.batch_idx % trainer.accumulate_grad_batches == 0:

@@ -51,9 +51,14 @@ class MicroSteps:
         scale: float | None,
         dimensions: Dimensions,
     ) -> None:
-        self._dimensions, self._before = dimensions, attributes.Snapshot(module)
-        self._module, self._step, self._metrics, self._scale = module, step, metrics, scale
-        self._batches, self._rows = batches.split(batch, bounds), [b - a for a, b in itertools.pairwise(bounds)]
+        self._dimensions = dimensions
+        self._before = attributes.Snapshot(module)
+        self._module = module
+        self._step = step
+        self._metrics = metrics
+        self._scale = scale
+        self._batches = batches.split(batch, bounds)
+        self._rows = [b - a for a, b in itertools.pairwise(bounds)]
         # The step may edit its batch in place, and the micro-batches are views of it.
         self._whole = batches.mapped(batch, _copied) if len(self._rows) > 1 else None
         self._buffers = list(module.buffers())
@@ -75,7 +80,8 @@ class MicroSteps:
         return own if own.logs or own.metrics or own.output is not None or own.should_stop else None
 
     def run(self, index: int) -> Tensor | None:
-        batch, self._after_model = self._batches[index], None
+        batch = self._batches[index]
+        self._after_model = None
         if self._declared:
             self._declared.note(self._module.pipeline_weight(batch))  # type: ignore[operator]
         self._passes.append(logs := Logs(self._metrics, self._logged))
@@ -141,7 +147,8 @@ class MicroSteps:
     def conclude(self, route: Callable[[Any], Any], is_last: bool) -> None:
         """Find the whole batch's logs, output and gradient. Inside `route(function)`, layers call that function."""
         if not self._traces:
-            self.logs, self.output = self._passes[0].entries, self._outputs[0] if is_last else None
+            self.logs = self._passes[0].entries
+            self.output = self._outputs[0] if is_last else None
             return
         self._metrics.end_micro_batches()
         logged = merge_logs(self._passes, self._rows)
@@ -183,7 +190,8 @@ class MicroSteps:
         """The whole batch's pass begins with the numbers and tensors that the first micro-batch began with."""
         after = attributes.Snapshot(self._module)
         self._before.restore(counters)
-        start, kept = attributes.Snapshot(self._module), []
+        start = attributes.Snapshot(self._module)
+        kept = []
         try:
             yield
             kept = start.changed()
@@ -204,7 +212,8 @@ class MicroSteps:
                 value = whole.resolve(value)
                 return value if isinstance(value, Placeholder) else _copied(_detached(value))
 
-        logs, output = Logs(self._metrics, resolved), None
+        logs = Logs(self._metrics, resolved)
+        output = None
         logging = replaced(self._module, "log", logs.note)
         with logging, route(call_layer), self._metrics.on_whole_batch(whole), whole, suppress(EndOfStage):
             output = self._step(batch)

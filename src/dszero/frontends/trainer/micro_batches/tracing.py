@@ -173,7 +173,8 @@ class Trace(Naming):
 
     def __init__(self, batch: list[Any], constants: Iterable[Tensor], rows: int, total: int) -> None:
         super().__init__(constants)
-        self.rows, self._most_kept = rows, MOST_KEPT * rows / total
+        self.rows = rows
+        self._most_kept = MOST_KEPT * rows / total
         self.records: dict[int, Record] = {}
         self.layers: dict[int, LayerResult] = {}
         self.terms: dict[int, tuple[GradientEdge, Partial]] = {}
@@ -188,7 +189,8 @@ class Trace(Naming):
     def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         leaves = tree_leaves((args, kwargs))
         tags = [self.use(leaf, in_full=name in _READS) for leaf in operands(name, leaves)]
-        result, call = func(*args, **kwargs), self._name_of_call(name, tags)
+        result = func(*args, **kwargs)
+        call = self._name_of_call(name, tags)
         is_activation = name == "randperm" or any(tag.is_activation for tag in tags)
         terms = frozenset[int]().union(*(tag.terms for tag in tags))
         for place, leaf in enumerate(results_of(name, args, result)):
@@ -304,7 +306,8 @@ class Trace(Naming):
 def _is_stacked(name: str, args: Any, kwargs: dict[str, Any], tags: list[Tag]) -> bool:
     if name != "stack":
         return any(tag.is_stacked for tag in tags) and not _REARRANGING.search(name)
-    parts, dim = args[0] if args else kwargs["tensors"], args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    parts = args[0] if args else kwargs["tensors"]
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
     return dim == 0 and parts[0].ndim > 0
 
 

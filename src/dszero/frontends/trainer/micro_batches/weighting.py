@@ -115,7 +115,8 @@ class DeclaredWeighting:
     def __init__(self, rows: list[int]) -> None:
         self.weights: list[float | None] = []
         """None for losses that add up."""
-        self._rows, self._expected = rows, 0.0
+        self._rows = rows
+        self._expected = 0.0
 
     def note(self, weight: Any) -> None:
         is_number = isinstance(weight, Real) or (isinstance(weight, Tensor) and weight.numel() == 1)

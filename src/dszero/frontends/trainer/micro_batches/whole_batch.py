@@ -49,7 +49,9 @@ class WholeBatch(Naming):
         self, batch: list[Any], constants: Iterable[Tensor], traces: Sequence[Trace], dimensions: Dimensions
     ) -> None:
         super().__init__(constants)
-        self._traces, self._rows, self._dimensions = traces, sum(trace.rows for trace in traces), dimensions
+        self._traces = traces
+        self._rows = sum(trace.rows for trace in traces)
+        self._dimensions = dimensions
         self.alternatives: list[Dimensions] = []
         """Where else the rows may lie, since the micro-batches' shapes fit in more than one way."""
         self.ends_with_rows = False
@@ -120,7 +122,9 @@ class WholeBatch(Naming):
         mixes: bool,
     ) -> Tensor:
         """Tag a call's result, and give it the values that the records have for it."""
-        records, tags, sources = self._records(name), [tag for _, tag in inputs], self._sources(inputs)
+        records = self._records(name)
+        tags = [tag for _, tag in inputs]
+        sources = self._sources(inputs)
         grows = bool(result.ndim) and rows.grows(result, records)
         is_drawn = grows and (bool(RANDOM.search(operation)) or operation in FROM_PYTHON)
         takes_sizes = is_drawn or operation in _TAKING_SIZES or operation.startswith("new_")
@@ -144,7 +148,8 @@ class WholeBatch(Naming):
             if not any(result is leaf for leaf, _ in inputs):
                 result = joined
             elif isinstance(result, Placeholder) and not isinstance(joined, Placeholder):
-                self._returned[id(result)], self._tags[joined] = (result, joined), tag
+                self._returned[id(result)] = (result, joined)
+                self._tags[joined] = tag
             elif not isinstance(joined, Placeholder):
                 result.detach().copy_(joined.detach())
         elif isinstance(result, Placeholder) and (is_reduced or mixes):
@@ -214,7 +219,8 @@ class WholeBatch(Naming):
         parts = [record.partial for record in records if record.partial]
         self.opaque.append((value.detach().clone(), combine(parts)))
         term = self._reduced(value, name, parts, trains=True)
-        self._returned[id(value)], self._tags[term] = (value, term), Tag(name, self._scope, True, is_global=True)
+        self._returned[id(value)] = (value, term)
+        self._tags[term] = Tag(name, self._scope, True, is_global=True)
         return term
 
     def _latest(self, value: Any) -> Any:
@@ -241,11 +247,13 @@ class WholeBatch(Naming):
         having = [trace for trace in self._traces if call in trace.layers]
         first = having[0].layers[call]
         if first.is_traced:
-            result, self.ends_with_rows = run(), bool(self._sources(given))
+            result = run()
+            self.ends_with_rows = bool(self._sources(given))
         else:
             with self.paused():
                 has_rows = not first.given or first.given != outline(arguments)  # Not so an embedding of positions.
-                sources, self.ends_with_rows = self._sources(given) if has_rows else None, False
+                sources = self._sources(given) if has_rows else None
+                self.ends_with_rows = False
                 leaves = self._other_leaves(name, [trace.layers[call] for trace in having], run)
                 for place, record in enumerate(first.leaves):
                     if isinstance(record, Record):
@@ -273,7 +281,8 @@ class WholeBatch(Naming):
 
     def _layer_result(self, name: int, layer: str, having: list[Trace], sources: list[rows.Source] | None) -> Tensor:
         having = [trace for trace in having if name in trace.records]
-        records, runs = [trace.records[name] for trace in having], 1
+        records = [trace.records[name] for trace in having]
+        runs = 1
         first = records[0]
         if len(having) == len(self._traces) and all(record.partial for record in records):
             result = self._scalar(name, records)
@@ -289,8 +298,10 @@ class WholeBatch(Naming):
 
     def _with_rows(self, name: int, having: list[Trace], sources: list[rows.Source], origin: str) -> tuple[Tensor, int]:
         """What a layer has made, and its `Tag.runs`."""
-        records, counts = [trace.records[name] for trace in having], [trace.rows for trace in having]
-        shape, runs = list(records[0].shape), 1
+        records = [trace.records[name] for trace in having]
+        counts = [trace.rows for trace in having]
+        shape = list(records[0].shape)
+        runs = 1
         if any(len(record.shape) != len(shape) for record in records):
             raise PipelineError("a layer's result has other dimensions for each micro-batch")
         possible = rows.possible_dimensions([record.shape for record in records], counts, sources)
