@@ -70,7 +70,7 @@ def pipeline(ranks, size, stage, _):
 def tensor(ranks, size, stage, _):
     yield "step / the bare engine's with AutoTP", parallel.step_ratio(ranks, "tensor", size, stage), 1.05
     shares = ranks.run(parallel.share_of_divided_weights, "tensor", size, stage)
-    yield "a rank's divided weights / the whole ones", max(shares), 0.55
+    yield "a rank's sharded weights / the full ones", max(shares), 0.55
 
 
 def expert(ranks, size, stage, _):

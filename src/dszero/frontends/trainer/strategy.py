@@ -1,4 +1,4 @@
-"""The strategy: each of Lightning's hooks, handed to the part that does the work."""
+"""The strategy, which wires Lightning's hooks to the `Runner` and to the checkpoints."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -124,7 +124,7 @@ class DSZeroStrategy(DDPStrategy):
 
     @property
     def clipped(self) -> Tensor | None:
-        """Whether clipping cut the gradients of the latest step. None if none was asked for."""
+        """Whether the latest step's gradients were clipped. None if clipping is off."""
         return self._clipped
 
     @property
@@ -134,11 +134,11 @@ class DSZeroStrategy(DDPStrategy):
 
     @property
     def compile_report(self) -> dict[str, Any]:
-        """What the compiler has done on this rank, in the present or the latest run. See `docs/compiling.md`."""
+        """What the compiler has done on this rank, in the current or the latest run. See `docs/compiling.md`."""
         return self._session.runner.context.compile_report() if self._session else self._compile_report
 
     def wait_for_checkpoint(self) -> None:
-        """Return when a background save is whole, or raise its failure. Every rank must call this."""
+        """Waits for a background save, and raises if it failed. Every rank must call this."""
         if self.shard_view is not None:
             self._checkpoints.background.finish()
 
@@ -187,7 +187,7 @@ class DSZeroStrategy(DDPStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        # `LightningModule.all_gather` names the world where the user has named no group.
+        # `LightningModule.all_gather` passes the world group if the user has passed none.
         return super().all_gather(
             tensor, self._data_parallel_group() if group in (None, dist.group.WORLD) else group, sync_grads
         )
@@ -214,7 +214,7 @@ class DSZeroStrategy(DDPStrategy):
     @contextmanager
     @override
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        # For `Trainer.init_module`, whose model may not fit on the device. `configure_model` builds there in slices.
+        # The model of `Trainer.init_module` may not fit on the device. `configure_model` builds there, in shards.
         on_host = self.settings.shards_weights
         with super().tensor_init_context(empty_init), torch.device("cpu") if on_host else self.root_device:
             yield
@@ -270,7 +270,7 @@ class DSZeroStrategy(DDPStrategy):
     @override
     def on_exception(self, exception: BaseException) -> None:
         auto.note_if_out_of_memory(exception)
-        # In evaluation, the replicas of a pipeline do not hear from each other.
+        # In evaluation, the data-parallel ranks of a pipeline do not communicate.
         is_local = isinstance(exception, PipelineError) and not self._running.trainer.training
         is_local = (is_local or isinstance(exception, StepError)) and self._dims.dp > 1
         self._healthy = isinstance(exception, _RAISED_ON_EVERY_RANK) and not is_local
