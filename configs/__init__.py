@@ -1,1 +1,1 @@
-"""The Hydra tree and its schemas. A package of its own, so that Hydra can read it without importing torch."""
+"""The Hydra config tree and its schemas. It is a separate package, so Hydra can read it without importing torch."""

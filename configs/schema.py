@@ -6,75 +6,75 @@ from typing import Any
 
 @dataclass(kw_only=True)
 class CheckpointConfig:
-    """How checkpoints are written. Both formats are recognised on load, whatever is set here."""
+    """Settings for writing checkpoints. Both formats are recognised on load, whatever is set here."""
 
     format: str = "full"
-    """`full`: one ordinary Lightning file. `sharded`: a folder to which each rank writes its own slices."""
+    """`full`: one ordinary Lightning file. `sharded`: a folder to which each rank writes its own shards."""
 
     async_save: bool = False
-    """Write in the background, from a snapshot."""
+    """Whether to write in the background, from a snapshot."""
 
     exclude_frozen: bool = False
-    """Leave out the frozen weights that are still as the module built them."""
+    """Whether to omit the frozen weights that are unchanged since the module was built."""
 
 
 @dataclass(kw_only=True)
 class PipelineConfig:
-    """How the model is cut into stages, each of which runs on ranks of its own."""
+    """Settings for pipeline parallelism, which splits the model into stages that run on separate ranks."""
 
     stages: int = 1
-    """1 is no pipeline. The ranks must be a multiple of it."""
+    """Number of pipeline stages, where 1 means no pipeline. The world size must be a multiple of it."""
 
     micro_batches: int | None = None
-    """Into how many parts a batch is split. By default four a stage, or one a row if the batch has fewer."""
+    """Number of micro-batches per batch. The default is four per stage, or one per sample for a smaller batch."""
 
     partition: Any = "parameters"
-    """`parameters`, `uniform`, or the index of the first layer of each stage but the first."""
+    """Stage boundaries: `parameters`, `uniform`, or the index of the first layer of each stage after the first."""
 
 
 @dataclass(kw_only=True)
 class ParallelConfig:
-    """Further ways to divide a model or a batch among neighbouring ranks."""
+    """Sizes of the tensor-, expert- and sequence-parallel groups, each of which consists of consecutive ranks."""
 
     tensor: int = 1
-    """Into how many pieces the large linear layers are cut, each on a rank of its own."""
+    """Tensor-parallel size: the number of ranks that each large linear layer is sharded across."""
 
     expert: int = 1
-    """Among how many ranks the experts of each mixture-of-experts layer are divided."""
+    """Expert-parallel size: the number of ranks that the experts of each mixture-of-experts layer are spread over."""
     sequence: int = 1
-    """Into how many parts a Hugging Face decoder's sequences are split, each on a rank of its own."""
+    """Sequence-parallel size: the number of ranks that a Hugging Face decoder's sequences are split across."""
 
 
 @dataclass(kw_only=True)
 class CompileConfig:
-    """Whether and how the module's blocks are compiled."""
+    """Settings for compiling the module's blocks."""
 
     method: str = "none"
-    """`torch`: `torch.compile`. `deepcompile`: that, with the communication inside the graphs."""
+    """`none`, `torch` (`torch.compile`), or `deepcompile` (`torch.compile` with the collectives inside the graphs)."""
 
     backend: str = "inductor"
-    """Or `aot_eager`, which traces the same graphs, generates no code, and needs no compiler."""
+    """`inductor`, or `aot_eager`, which traces the same graphs but generates no code and needs no compiler."""
 
     passes: list[Any] = field(default_factory=list)
-    """Further passes for DeepCompile's schedule: functions, or their dotted names."""
+    """Extra passes for DeepCompile's schedule, as functions or their dotted names."""
 
 
 @dataclass(kw_only=True)
 class OffloadConfig:
-    """What leaves the device."""
+    """Settings for offloading state from the device."""
 
     optimizer: str = "none"
-    """`cpu`: it steps on the host, which has its state and the gradients. `nvme`: that, with the state on disk.
-    `adaptive`: as much of its state as `budget` has no room for leaves, from the forward until the backward."""
+    """`cpu`: the optimizer state, gradients and step are on the host. `nvme`: the same, with the state on disk.
+    `adaptive`: the state that does not fit in `budget` is offloaded from the forward until the backward."""
 
     parameters: str = "none"
-    """`cpu` or `nvme`: where a rank's slices of the weights lie, at stage 3."""
+    """Where each rank's weight shards are offloaded to at stage 3: `cpu` or `nvme`."""
 
     nvme_path: str | None = None
-    """A folder on a fast disk of each node."""
+    """Folder for NVMe offload, on a fast disk of each node."""
 
     budget: Any = None
-    """The memory that a rank may use: bytes, or text such as "60GiB". By default 80% of the device."""
+    """Per-rank memory limit for `adaptive` offload: bytes, or text such as "60GiB". By default 80% of the device."""
 
 
 @dataclass(kw_only=True)
@@ -84,8 +84,8 @@ class StrategyConfig:
     _target_: str = "dszero.DSZeroStrategy"
 
     stage: Any = None
-    """What is sharded: nothing (0), optimizer state (1), gradients too (2), weights too (3). By default 2, and 1
-    with a pipeline. `auto` takes the fastest settings that fit."""
+    """ZeRO stage, which shards nothing (0), optimizer state (1), also gradients (2) or also weights (3). The default
+    is 2, or 1 with a pipeline. `auto` picks the fastest settings that fit."""
 
     offload: OffloadConfig = field(default_factory=OffloadConfig)
 
@@ -96,25 +96,25 @@ class StrategyConfig:
     compile: CompileConfig = field(default_factory=CompileConfig)
 
     activation_checkpointing: Any = False
-    """Recompute activations in the backward: those of the repeated blocks (True), or of the classes named."""
+    """Which modules recompute their activations in the backward: the repeated blocks (True), or the named classes."""
 
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
 
     gather_gradients: Any = "auto"
-    """Whether `p.grad` is made whole: after every backward (True), never (False), or for the hooks that read it."""
+    """When `p.grad` is all-gathered: after every backward (True), never (False), or for hooks that read it (`auto`)."""
 
     optimizer_sharding: str = "auto"
-    """`elementwise`: each rank steps its slices. `replicated`: each steps whole tensors, and has all of the state.
-    `auto` slices for the classes that are known to work element by element."""
+    """`elementwise`: each rank steps its own shards. `replicated`: each rank steps full tensors and has all the state.
+    `auto` shards for the optimizer classes that are known to be elementwise."""
 
     deepspeed: Any = None
-    """Any other engine setting: a dict, or the path of a `ds_config.json`."""
+    """Any other DeepSpeed settings: a dict, or the path of a `ds_config.json`."""
 
     timeout: float | None = None
     """Seconds that a rank waits for the others."""
 
     start_method: str = "popen"
-    """`fork` is for notebooks."""
+    """How the ranks are started: `popen`, or `fork` for notebooks."""
 
     process_group_backend: str | None = None
-    """By default NCCL on CUDA, and gloo on CPU."""
+    """The `torch.distributed` backend. By default NCCL on CUDA, and gloo on CPU."""

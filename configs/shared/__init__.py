@@ -1,1 +1,1 @@
-"""The presets that every Hydra application is offered. All of them lie under `dszero/`."""
+"""The presets that are offered to every Hydra application. All of them are under `dszero/`."""

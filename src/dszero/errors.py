@@ -5,11 +5,11 @@ from collections.abc import Iterable
 
 
 class DSZeroError(Exception):
-    """The base of every error of ours. Its message is complete without a traceback."""
+    """The base class of all dszero errors. Its message is complete without a traceback."""
 
 
 class ConfigError(DSZeroError, ValueError):
-    """Settings that cannot take effect. Each of `problems` names a key, the cause and the fix."""
+    """The settings are invalid or cannot take effect. Each of `problems` names a key, the cause and the fix."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -21,14 +21,14 @@ class ConfigError(DSZeroError, ValueError):
 
 
 class PipelineError(ConfigError):
-    """A step did something that a pipeline cannot run right. Every stage raises it, before the optimizer steps."""
+    """A step did something that a pipeline cannot run correctly. Every stage raises it before the optimizer step."""
 
     def __str__(self) -> str:
         return "\n".join(self.problems)
 
 
 class StepError(ConfigError):
-    """Settings that cannot take this batch. The ranks that have other batches do not raise it."""
+    """The settings cannot handle this batch. Ranks that have other batches do not raise it."""
 
 
 class ShardError(DSZeroError, RuntimeError):
@@ -40,15 +40,15 @@ class CheckpointError(DSZeroError, RuntimeError):
 
 
 class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
-    """There is nothing at a checkpoint's path."""
+    """Nothing exists at the checkpoint's path."""
 
 
 class NonFiniteError(DSZeroError, FloatingPointError):
-    """Too many steps in a row had gradients that were not finite."""
+    """Too many consecutive steps had non-finite gradients."""
 
 
 class RankError(DSZeroError, RuntimeError):
-    """Another rank has failed, has ended, or is stuck."""
+    """Another rank has failed, exited or hung."""
 
 
 def raise_problems(problems: Iterable[str]) -> None:
@@ -58,11 +58,11 @@ def raise_problems(problems: Iterable[str]) -> None:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is most likely a misspelling of."""
+    """Returns the choice that `word` is most likely a misspelling of, if any."""
     return next(iter(difflib.get_close_matches(word, list(choices), n=1)), None)
 
 
 def some(names: Iterable[str], limit: int = 5) -> str:
-    """The first few names, for a message."""
+    """Joins the first `limit` names for an error message, and counts the rest."""
     names = list(names)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

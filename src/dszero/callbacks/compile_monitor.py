@@ -1,4 +1,4 @@
-"""What the compiler did."""
+"""A callback that logs compilation statistics."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Norms of gradients, weights and updates."""
+"""A callback that logs the norms of gradients, weights and updates."""
 
 import math
 from collections import defaultdict
@@ -17,7 +17,7 @@ from dszero.callbacks.monitor import Monitor, require_count
 
 @dataclass
 class _Before:
-    """One parameter, as an optimizer was about to step it."""
+    """The state of one parameter just before an optimizer step."""
 
     weight: Tensor
     gradient_norm: float
@@ -25,10 +25,10 @@ class _Before:
 
 
 class GradientMonitor(Monitor):
-    """Logs `grad_norm`, `weight_norm` and `update_ratio`, each as `/total` and by layer, `grad_zero_share`, and
-    `grad_clipped`. It gathers nothing, and keeps a copy of this rank's slices for the length of a logged step.
+    """Logs `grad_norm`, `weight_norm` and `update_ratio` (each as `/total` and per layer), `grad_zero_share` and
+    `grad_clipped`. It gathers nothing, and keeps a copy of this rank's shards during a logged step.
 
-    A layer is a module with parameters of its own or, with `depth`, the first so many parts of a parameter's name.
+    A layer is a module with its own parameters or, with `depth`, the first `depth` parts of a parameter's name.
     """
 
     def __init__(self, every_n_steps: int | None = None, depth: int | None = None) -> None:
@@ -84,7 +84,7 @@ class GradientMonitor(Monitor):
         self.publish(trainer, metrics)
 
     def _note_clipping(self, trainer: Trainer) -> None:
-        """Of the step that was last measured. Only dszero's strategy tells."""
+        """Records whether the last measured step was clipped. Only dszero's strategy reports this."""
         if self._before and hasattr(trainer.strategy, "clipped"):
             self._clipped.append(trainer.strategy.clipped)
 

@@ -1,4 +1,4 @@
-"""Memory by phase of the step."""
+"""A callback that logs memory use for each phase of the step."""
 
 import threading
 from typing import Any
@@ -15,10 +15,10 @@ _SAMPLING_SECONDS = 0.002
 
 
 class MemoryMonitor(Monitor):
-    """Logs, in bytes and for the rank with the most, `memory/{forward,backward,step}/{host,device}` at the end of each
-    phase, the same with `_peak`, and `memory/{weights,gradients,optimizer}`.
+    """Logs `memory/{forward,backward,step}/{host,device}` at the end of each phase, the same with `_peak`, and
+    `memory/{weights,gradients,optimizer}`. Values are in bytes, and are the maximum over all ranks.
 
-    Host memory is the resident set, sampled every 2 ms. On CUDA this resets torch's peak statistics.
+    Host memory is the resident set size, sampled every 2 ms. On CUDA this resets torch's peak statistics.
     """
 
     def __init__(self, every_n_steps: int | None = None) -> None:
@@ -53,7 +53,7 @@ class MemoryMonitor(Monitor):
         for kind, size in tensors.state_bytes(pl_module, trainer.optimizers).items():
             self._note(kind, size)
         self._stop_sampling()
-        if trainer.fit_loop._should_accumulate():  # The window's batches are logged as one step.
+        if trainer.fit_loop._should_accumulate():  # Accumulated batches are logged as one step.
             return
         metrics = dict(sorted(self._metrics.items()))
         self._metrics = {}
@@ -70,7 +70,7 @@ class MemoryMonitor(Monitor):
         self._stop_sampling()
 
     def _enter(self, trainer: Trainer, phase: str | None) -> None:
-        """Close the phase that was running, and open `phase`."""
+        """Ends the current phase and starts `phase`."""
         if self._host is None:
             return
         device = trainer.strategy.root_device

@@ -1,4 +1,4 @@
-"""What the monitors share: when they log, and how."""
+"""The monitors' base class, which decides when and how they log."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ class Monitor(Callback):
     needs_whole_gradients = False
 
     def __init__(self, every_n_steps: int | None = None) -> None:
-        """By default a monitor logs as often as the Trainer's `log_every_n_steps` says."""
+        """Sets the logging interval, which defaults to the Trainer's `log_every_n_steps`."""
         if every_n_steps is not None:
             require_count(self, "every_n_steps", every_n_steps)
         self.every_n_steps = every_n_steps
@@ -35,5 +35,5 @@ def require_count(owner: Callback, name: str, value: Any) -> None:
 
 
 def _step(trainer: Trainer) -> int:
-    """The step under which Lightning logs. Unlike `global_step`, it counts a batch with two optimizers once."""
+    """Returns the step that Lightning logs under. Unlike `global_step`, it counts a batch with two optimizers once."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped

@@ -1,4 +1,4 @@
-"""Steps whose gradients are not finite."""
+"""A callback that detects and skips steps with non-finite gradients."""
 
 import logging
 import math
@@ -18,8 +18,8 @@ _log = logging.getLogger(__name__)
 class OverflowMonitor(Monitor):
     """Logs `loss_scale` and `skipped_steps`, and names the parameters whose gradients went non-finite.
 
-    fp16 skips such a step in any case. In other precisions this callback skips it, where DDP would spoil the weights.
-    It raises `NonFiniteError` at the `max_skipped_in_a_row`-th skipped step in a row of any one optimizer.
+    fp16 skips such a step anyway. In other precisions this callback skips it, whereas DDP would corrupt the weights.
+    It raises `NonFiniteError` once any one optimizer has skipped `max_skipped_in_a_row` consecutive steps.
     """
 
     def __init__(self, max_skipped_in_a_row: int = 25, every_n_steps: int | None = None) -> None:
@@ -28,7 +28,7 @@ class OverflowMonitor(Monitor):
         self.max_skipped_in_a_row = max_skipped_in_a_row
         self.skipped_steps = 0
         self.non_finite: list[str] = []
-        """The names behind the latest skipped step."""
+        """Names of the parameters that had non-finite gradients in the latest skipped step."""
         self._in_a_row: dict[int, int] = {}
 
     @override
@@ -59,7 +59,7 @@ class OverflowMonitor(Monitor):
         if trainer.is_global_zero:
             _log.warning("Step %d is skipped: non-finite gradients in %s", trainer.global_step, some(names))
         if scale is None:
-            optimizer.zero_grad(set_to_none=True)  # An optimizer passes over a parameter without a gradient.
+            optimizer.zero_grad(set_to_none=True)  # An optimizer skips parameters that have no gradient.
 
     @override
     def state_dict(self) -> dict[str, Any]:

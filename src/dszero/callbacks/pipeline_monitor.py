@@ -1,4 +1,4 @@
-"""How well a pipeline's stages are balanced."""
+"""A callback that logs how well a pipeline's stages are balanced."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from dszero.errors import ConfigError
 
 
 class PipelineMonitor(Monitor):
-    """Logs, in seconds and for rank 0's pipeline, `pipeline/stage_N/compute` and `/wait` of the step's last batch, and
-    `pipeline/bubble`, the share of all stages' time in which they waited."""
+    """Logs `pipeline/stage_N/compute` and `/wait` in seconds, for the step's last batch on rank 0's pipeline, and
+    `pipeline/bubble`, the fraction of all stages' time that was spent waiting."""
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:

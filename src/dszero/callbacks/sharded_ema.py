@@ -1,4 +1,4 @@
-"""An exponential moving average of the weights, of which each rank keeps a slice."""
+"""An exponential moving average (EMA) of the weights, sharded across the ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from dszero.errors import CheckpointError, ConfigError, some
 
 
 class ShardedEMA(Callback):
-    """Keeps an fp32 average of the parameters that train, and swaps it in for validation.
+    """Keeps an fp32 average of the trainable parameters, and swaps it in for validation.
 
     As in torch's `AveragedModel`, the first update copies the weights. Buffers are not averaged. A checkpoint's
     `state_dict` holds the raw weights, and `dszero checkpoint export --ema` gives the average.
@@ -36,7 +36,7 @@ class ShardedEMA(Callback):
 
     @contextmanager
     def swapped_in(self, module: LightningModule) -> Iterator[None]:
-        """Give the module the average for a while, such as for `trainer.test`. Every rank must enter."""
+        """Swaps the average into the module temporarily, such as for `trainer.test`. Every rank must enter."""
         if self._raw:
             yield
             return
@@ -48,14 +48,14 @@ class ShardedEMA(Callback):
 
     @torch.no_grad()
     def copy_to(self, module: LightningModule) -> None:
-        """Give the module the average for good. Every rank must call this."""
+        """Overwrites the module's weights with the average permanently. Every rank must call this."""
         for param, average in self._placed(module).items():
             tensors.write(param, "weight", average)
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         self._step_at_batch_start = trainer.global_step
-        if self.averages:  # The average of a weight that was frozen until now is that weight.
+        if self.averages:  # The average of a newly unfrozen weight starts at its current value.
             self._include_new(pl_module)
 
     @override
@@ -85,7 +85,7 @@ class ShardedEMA(Callback):
 
     @override
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        """A save in the middle of validation must still resume from the raw weights."""
+        """Saves the raw weights even while the average is swapped in, so that training resumes from them."""
         raw = {param: weight.to(param.dtype) for param, weight in self._raw.items()}
         for name, param in pl_module.named_parameters(remove_duplicate=False):
             if param in raw and name in checkpoint["state_dict"]:
@@ -93,7 +93,7 @@ class ShardedEMA(Callback):
 
     @override
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Lightning calls `load_state_dict` next, without the module that tells how to cut the averages.
+        # Shard the averages here: `load_state_dict`, which Lightning calls next, does not get the module.
         if saved := checkpoint.get("callbacks", {}).get(self.state_key):
             self.averages = saved["averages"]
             self._placed(pl_module)
@@ -124,7 +124,7 @@ class ShardedEMA(Callback):
                 self.averages[name] = tensors.sharded(param).to(torch.float32, copy=True)
 
     def _placed(self, module: LightningModule) -> dict[Tensor, Tensor]:
-        """Each parameter's average, cut as the parameter is now."""
+        """Returns each parameter's average, sharded as the parameter currently is."""
         params = dict(module.named_parameters())
         if unfit := [n for n, a in self.averages.items() if n not in params or a.shape != tensors.shape(params[n])]:
             raise CheckpointError(f"ShardedEMA has averages that do not fit this module: {some(unfit)}.")

@@ -1,1 +1,1 @@
-"""Checkpoints to and from storage. In memory, a checkpoint is Lightning's dict, in which any tensor may be sharded."""
+"""Saves and loads checkpoints. In memory, a checkpoint is Lightning's dict, in which any tensor may be sharded."""

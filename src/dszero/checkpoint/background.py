@@ -1,4 +1,4 @@
-"""A save that goes on beside training."""
+"""Runs a checkpoint save in a background thread while training continues."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,7 +7,7 @@ from dszero.distributed import ranks
 
 
 class BackgroundSave:
-    """At most one at a time. The job fails on every rank or on none, so all ranks raise at the same call."""
+    """Runs one save at a time. The job fails on every rank or on none, so all ranks raise at the same call."""
 
     def __init__(self) -> None:
         self._running: Future[None] | None = None
@@ -19,14 +19,14 @@ class BackgroundSave:
         executor.shutdown(wait=False)
 
     def after_success(self, action: Callable[[], None]) -> None:
-        """An older checkpoint may go only when the new one is whole."""
+        """Runs `action` once the save has succeeded, so that an old checkpoint is never deleted too early."""
         if self._running is None:
             action()
         else:
             self._afterwards.append(action)
 
     def poll(self) -> None:
-        """Finish if the job has ended on every rank. Every rank must call this."""
+        """Finishes the save if it has ended on every rank. Every rank must call this."""
         if self._running is not None and not ranks.any_rank(not self._running.done()):
             self.finish()
 

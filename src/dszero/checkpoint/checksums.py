@@ -1,4 +1,4 @@
-"""Checks the CRCs in a file of `torch.save`, which is a zip archive. `torch.load` reads past them."""
+"""Verifies the CRCs in a `torch.save` file, which is a zip archive. `torch.load` ignores them."""
 
 import zipfile
 from typing import IO, Any, NamedTuple, TypeVar
@@ -10,13 +10,13 @@ _BLOCK = 2**22
 
 
 class Share(NamedTuple):
-    """This process's part of a check that several divide among them."""
+    """This process's share of a verification that is split across several processes."""
 
     place: int = 0
     among: int = 1
 
     def of(self, sizes: dict[T, int]) -> list[T]:
-        """A run of the items, with about an equal part of the bytes."""
+        """Returns this process's consecutive items, which hold about an equal share of the bytes."""
         total = sum(sizes.values()) + 1
         start = 0
         own = []
@@ -39,7 +39,7 @@ def verify_archive(stream: IO[bytes], name: Any, share: Share = ALL) -> None:
     try:
         with zipfile.ZipFile(stream) as archive:
             members = archive.infolist()
-            # torch would read nothing from a "folder".
+            # torch would read no data from a record that is flagged as a directory.
             if any(member.external_attr & 0x10 and not member.is_dir() for member in members):
                 raise zipfile.BadZipFile("a record is marked as a folder")
             if not any(member.CRC for member in members):  # It was saved under `set_crc32_options(False)`.

@@ -1,4 +1,4 @@
-"""Weights out of a checkpoint, as safetensors or as a Hugging Face folder."""
+"""Exports a checkpoint's weights as safetensors or as a Hugging Face folder."""
 
 import json
 import sys
@@ -24,7 +24,7 @@ _GENERATION_CONFIG = "generation_config.json"
 
 
 def describe_pretrained(module: nn.Module, prefix: str = "") -> dict[str, dict[str, str]]:
-    """For the prefix of each Hugging Face model in `module`, the text of the files that go beside its weights."""
+    """Maps the prefix of each Hugging Face model in `module` to the contents of its config files."""
     if "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel):
         config = json.dumps(module.active_peft_config.to_dict(), default=sorted, indent=2)
         return {prefix: {_ADAPTER_CONFIG: config, "adapter": module.active_adapter}}
@@ -42,7 +42,7 @@ def describe_pretrained(module: nn.Module, prefix: str = "") -> dict[str, dict[s
 
 
 class Weights:
-    """The weights under `prefix`, each read when it is asked for, at the best precision that the checkpoint has."""
+    """Lazily reads the weights under `prefix`, at the highest precision that the checkpoint has."""
 
     def __init__(self, checkpoint: Checkpoint, prefix: str, dtype: torch.dtype | None, ema: bool) -> None:
         state = {name: value for name, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
@@ -53,7 +53,7 @@ class Weights:
         self.left_out = [name for name in left_out if name.startswith(prefix)]
         self.dtype = dtype
         masters = [saved.get("master_weights", {}) for saved in checkpoint.get("optimizer_states", [])]
-        # By identity, because a tied weight has its master and its average under one of its names.
+        # Key by identity, because a tied weight has its master copy and its EMA under only one of its names.
         self._masters = {
             tree.identity(state[n]): master for each in masters for n, master in each.items() if n in state
         }
@@ -85,13 +85,13 @@ def _averages(checkpoint: Checkpoint) -> dict[str, Tensor]:
 
 
 def write_safetensors(weights: Weights, target: Path, progress: Callable[[], Any]) -> None:
-    """Every name gets its tensor, tied or not, so that `load_state_dict` takes the file as it is."""
+    """Writes a tensor for every name, including tied ones, so that `load_state_dict` accepts the file as is."""
     with _staged(target) as partial:
         _save(weights, {name: name for name in weights.saved}, partial, progress)
 
 
 def write_pretrained(weights: Weights, files: dict[str, str], target: Path, progress: Callable[[], Any]) -> None:
-    """A folder for `from_pretrained`. No model is built, since a config could name code to load."""
+    """Writes a folder for `from_pretrained`. It builds no model, since a config could name code to load."""
     with _staged(target) as folder:
         folder.mkdir()
         if _ADAPTER_CONFIG in files:
@@ -133,7 +133,7 @@ def _save_model(weights: Weights, folder: Path, ties: bool, progress: Callable[[
 
 
 def _adapter_names(weights: Weights, adapter: str) -> dict[str, str]:
-    """peft stores an adapter's weights without the adapter's name."""
+    """Maps each exported name to the checkpoint's name. peft stores weights without the adapter's name."""
     dropped = (adapter, "modules_to_save")
     names = [name for name in weights.saved if adapter in name.split(".")]
     return {".".join(part for part in name.split(".") if part not in dropped): name for name in names}

@@ -1,4 +1,4 @@
-"""Tells which frozen weights a checkpoint can do without, and whether a module has the ones that it left out."""
+"""Finds the frozen weights that a checkpoint can omit, and checks on load that the module has the same ones."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +13,13 @@ from dszero.state.view import ShardView
 from dszero.utils.checksum import checksum
 
 Fingerprint = tuple[str, int]
-"""The type in which a weight was read, and a checksum of its bits."""
+"""The dtype in which a weight was read, and a checksum of its bits."""
 
 _BLOCK = 2**20
 
 
 def fingerprints(view: ShardView, dtypes: Mapping[str, torch.dtype]) -> dict[str, Fingerprint]:
-    """Of the named weights, each read in the given type. They are the same under any layout. Every rank must call."""
+    """Fingerprints the named weights in the given dtypes, independently of sharding. Every rank must call this."""
     params = dict(view.module.named_parameters(remove_duplicate=False))
     sums = [_checksum(in_own_order(view.weight(params[name])), dtype) for name, dtype in dtypes.items()]
     totals = [sum(parts) % 2**63 for parts in zip(*ranks.all_gather_object(sums), strict=True)]
@@ -29,7 +29,7 @@ def fingerprints(view: ShardView, dtypes: Mapping[str, torch.dtype]) -> dict[str
 
 
 def unchanged_and_frozen(view: ShardView, as_built: Mapping[str, Fingerprint]) -> dict[str, Fingerprint]:
-    """A layer that trained before it was frozen, or that an earlier checkpoint filled, must be saved."""
+    """Returns the frozen weights that are still as built. Any that were trained or loaded earlier must be saved."""
     params = view.module.named_parameters(remove_duplicate=False)
     now = fingerprints(view, {name: p.dtype for name, p in params if not p.requires_grad and name in as_built})
     return {name: fingerprint for name, fingerprint in now.items() if fingerprint == as_built[name]}
@@ -46,7 +46,7 @@ def require_left_out_weights(view: ShardView, left_out: Mapping[str, Any]) -> No
 
 
 def _checksum(weight: Tensor, dtype: torch.dtype) -> int:
-    """This rank's term of a sum over the elements, in which each counts by its position."""
+    """Returns this rank's part of a position-weighted sum over the weight's elements."""
     if isinstance(weight, ShardedTensor):
         own = weight.split.counted(ranks.rank())
         values = weight.local[: own.stop - own.start]

@@ -23,11 +23,11 @@ from dszero.state.sharded_tensor import ShardedTensor, gather_to_rank_zero
 
 _WORTH_MAPPING = 2**20
 _gathered = WeakIdKeyDictionary()
-"""The tensors that `gather` made, which a snapshot need not copy again."""
+"""Tensors created by `gather`, which a snapshot need not copy again."""
 
 
 class AtomicCheckpointIO(CheckpointIO):
-    """Streams to storage, where Lightning's own plugin first builds the file in memory, and maps the file to load."""
+    """Streams saves to storage (Lightning's plugin builds the file in memory first), and memory-maps loads."""
 
     @override
     def save_checkpoint(self, checkpoint: Checkpoint, path: PathLike, storage_options: Any = None) -> None:
@@ -47,7 +47,7 @@ class AtomicCheckpointIO(CheckpointIO):
 
 
 def read(source: Location, weights_only: bool | None, is_verified: bool = False) -> Checkpoint:
-    """`is_verified` counts only for a local file."""
+    """Reads a `full` checkpoint. `is_verified` skips the checksums, but only for a local file."""
     if source.is_local:
         return _map(source.path, source, weights_only, is_verified)
     with tempfile.NamedTemporaryFile() as download:
@@ -56,14 +56,14 @@ def read(source: Location, weights_only: bool | None, is_verified: bool = False)
 
 
 def _map(path: str, source: Location, weights_only: bool | None, is_verified: bool) -> Checkpoint:
-    """The ranks of a host share the mapped pages, and each touches only those that it needs."""
+    """Memory-maps the file, so that the ranks on a node share its pages and each reads only those it needs."""
     with Path(path).open("rb") as file:
         if not zipfile.is_zipfile(file):
             raise CheckpointError(f"Cannot load the checkpoint {source}: the file is cut short, or is no checkpoint.")
         if not is_verified:
             verify_archive(file, source)
     checkpoint = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=True)
-    # A score that a callback keeps would hold the whole file open.
+    # Clone small tensors: a score that a callback keeps would otherwise keep the whole file mapped.
     return tree.replace(checkpoint, lambda place, tensor: tensor.clone() if _is_kept(place, tensor) else tensor)
 
 
@@ -74,7 +74,7 @@ def _is_kept(place: tree.Place, tensor: Tensor) -> bool:
 
 
 def gather(node: Any) -> Any:
-    """Make each sharded tensor whole on rank 0's host, one at a time. The other ranks get meta tensors."""
+    """Gathers each sharded tensor to rank 0's host memory, one at a time. The other ranks get meta tensors."""
     own = {place: tensor for place, tensor in tree.tensors_in(node).items() if isinstance(tensor, ShardedTensor)}
     wholes: dict[int, Tensor] = {}
     for tensor in tree.matching(own, own).values():
@@ -85,7 +85,7 @@ def gather(node: Any) -> Any:
 
 
 def snapshot(checkpoint: Checkpoint) -> Checkpoint:
-    """Rank 0's gathered checkpoint, with a copy of everything that training could still change."""
+    """Returns rank 0's gathered checkpoint, with a copy of everything that training could still change."""
     if ranks.rank():
         return {}
     copied = tree.once_each(checkpoint, lambda t: t if t in _gathered else t.detach().to("cpu", copy=True))
@@ -93,5 +93,5 @@ def snapshot(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def compact(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint as any plugin can write it: at its true size."""
+    """Trims each view to its own storage, so that any plugin writes the checkpoint at its true size."""
     return tree.once_each(checkpoint, tree.without_surplus)

@@ -1,4 +1,4 @@
-"""Saves and resumes one module for the strategy."""
+"""Saves and restores one module's checkpoints for the strategy."""
 
 import functools
 import re
@@ -34,7 +34,7 @@ class Checkpoints:
         self._trained_at_start: dict[str, bool] = {}
 
     def note_built_weights(self, dtype: torch.dtype | None) -> None:
-        """Call before anything changes the weights. `dtype` is the type that they will be cast to, if any."""
+        """Fingerprints the initial weights, so call it before they change. `dtype` is their later dtype, if cast."""
         if self.config.exclude_frozen and self._as_built is None:
             params = self.view.module.named_parameters(remove_duplicate=False)
             dtypes = {name: dtype if dtype and p.is_floating_point() else p.dtype for name, p in params}
@@ -57,7 +57,7 @@ class Checkpoints:
         return self._for_hooks(optimizers.optimizer_state(self.view, optimizer, state))
 
     def _for_hooks(self, state: dict[str, Any]) -> dict[str, Any]:
-        """What goes into a full file is whole already when `on_save_checkpoint` sees it."""
+        """Gathers `state` for the `full` format, so that `on_save_checkpoint` sees full tensors."""
         return full.gather(state) if self.config.format == "full" else state
 
     def save(
@@ -120,12 +120,12 @@ class Checkpoints:
             except RuntimeError as error:
                 unreadable = re.search(r"The checkpoint file .* is damaged: .*checkpoint\.", str(error))
                 cause = unreadable[0] if unreadable else f"The checkpoint does not fit this module. {error}"
-                raise CheckpointError(cause) from None  # torch keeps only the text of what a tensor's copy raises.
+                raise CheckpointError(cause) from None  # torch keeps only the text of an error raised by `copy_`.
             if state and own and len(getattr(result, "unexpected_keys", ())) == len(state):
                 raise CheckpointError(f"The checkpoint has none of this module's weights, but {some(state)}.")
 
     def restore_what_trains(self, checkpoint: Mapping[str, Any]) -> None:
-        """Repeat the freezing and unfreezing of the saved run: the hooks that did it will not run again."""
+        """Restores the saved run's `requires_grad` changes, since the hooks that made them will not run again."""
         params: dict[str, nn.Parameter] = dict(self.view.module.named_parameters())
         saved = checkpoint.get(OURS, {}).get("requires_grad", {})
         changed = [name for name, trains in saved.items() if name in params and params[name].requires_grad != trains]
@@ -135,7 +135,7 @@ class Checkpoints:
             rank_zero_info(f"dszero: froze or unfroze, as the saved run had: {some(changed)}")
 
     def load_optimizers(self, checkpoint: Mapping[str, Any]) -> None:
-        """The engine must be running, so that each rank can read just its own slices."""
+        """Loads the optimizer state. The engine must be running, so that each rank reads only its own shards."""
         saved = checkpoint["optimizer_states"]
         masters: dict[Tensor, Tensor] = {}
         with ranks.failing_together():

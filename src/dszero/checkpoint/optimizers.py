@@ -1,4 +1,4 @@
-"""An optimizer's entry in a checkpoint: torch's own state dict, with the parameters' names and fp32 masters added."""
+"""Saves and loads optimizer state: torch's own state dict, plus parameter names and fp32 master weights."""
 
 from contextlib import nullcontext
 from typing import Any
@@ -17,7 +17,7 @@ from dszero.zero.optim.replicated import as_stepped
 
 
 def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    """Complete `state`, the optimizer's own state dict."""
+    """Adds parameter names and master weights to `state`, the optimizer's own state dict."""
     name_of: dict[Tensor, str] = {param: name for name, param in view.module.named_parameters()}
     if "param_groups" in state:
         numbered = zip(_numbers(state), parameters_of(optimizer), strict=True)
@@ -27,7 +27,7 @@ def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]
 
 
 def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
-    """Load `saved`, and return its master weights. Its tensors stay in the checkpoint until the view places them."""
+    """Loads `saved` and returns its master weights. Per-element state stays on disk until the view shards it."""
     if "param_groups" not in saved:  # A wrapper may have a format of its own.
         if saved:
             _load(view, optimizer, saved)
@@ -38,7 +38,7 @@ def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str,
     numbers = {param: number for number, param in enumerate(parameters_of(optimizer))}
     states = {owners[number]: state for number, state in saved.get("state", {}).items() if number in owners}
     others = {key: value for key, value in saved.get("state", {}).items() if key not in owners}
-    # torch would copy these whole, and cast them to the weight's type. A wrapper may hand its state to another.
+    # torch would copy these in full and cast them to the weight's dtype. A wrapper may pass its state on.
     is_sharded = view.is_elementwise(optimizer)
     held_back = {
         param: {
@@ -71,7 +71,7 @@ def _load(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[
 
 
 def require_fitting_shapes(view: ShardView) -> None:
-    """State of another shape would be taken for a rank's slice."""
+    """Rejects state whose shape differs from its parameter's, since it would be mistaken for a rank's shard."""
     assert view.engine is not None
     for optimizer in filter(view.is_elementwise, view.optimizers):
         for param, state in optimizer.state.items():
@@ -89,13 +89,13 @@ def _numbers(state: dict[str, Any]) -> list[int]:
 
 
 def _owners_by_name(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[int, Tensor] | None:
-    """None if names cannot tell: plain Lightning saves none, and `on_load_checkpoint` may have renamed the weights."""
+    """Matches saved state to parameters by name, or returns None: plain Lightning saves none, and hooks may rename."""
     params = dict(view.module.named_parameters(remove_duplicate=False))
     names = saved.get("param_names", {})
     if not all(names.get(number) in params for number in _numbers(saved)):
         return None
     groups = [[params[names[number]] for number in group["params"]] for group in saved["param_groups"]]
-    for members in groups[len(optimizer.param_groups) :]:  # The run had called `add_param_group`.
+    for members in groups[len(optimizer.param_groups) :]:  # The saved run called `add_param_group`.
         if set(members).isdisjoint(parameters_of(optimizer)):
             optimizer.add_param_group({"params": members})
     if len(groups) != len(optimizer.param_groups):

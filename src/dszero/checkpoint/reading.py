@@ -22,9 +22,9 @@ def is_folder(path: PathLike) -> bool:
 
 
 def read_checkpoint(path: PathLike, weights_only: bool | None = True, plugin: CheckpointIO | None = None) -> Checkpoint:
-    """Lightning's dict, from a `full` file or a `sharded` folder. Large tensors are read when they are used.
+    """Returns Lightning's dict from a `full` file or a `sharded` folder. Large tensors are read lazily.
 
-    A file's checksums are verified at once, and a folder's as each tensor is read.
+    A file's checksums are verified up front, and a folder's as each tensor is read.
     """
     with explained("load", path):
         if not is_folder(path):
@@ -33,7 +33,7 @@ def read_checkpoint(path: PathLike, weights_only: bool | None = True, plugin: Ch
 
 
 def read_on_all_ranks(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None) -> Checkpoint:
-    """Once all of it is verified, so that a damaged checkpoint changes nothing. Every rank must call this."""
+    """Verifies all of a checkpoint before reading, so a damaged one changes nothing. Every rank must call this."""
     with ranks.failing_together(), explained("load", path):
         copy = _identity(path)
     sharers = [rank for rank, other in enumerate(ranks.all_gather_object(copy)) if other == copy]
@@ -44,7 +44,7 @@ def read_on_all_ranks(path: PathLike, weights_only: bool | None, plugin: Checkpo
 
 
 def _identity(path: PathLike) -> tuple[Any, ...]:
-    """Each rank may have its own copy of a file. A folder's shards are verified again as they are read."""
+    """Identifies this rank's copy of a file. Folders go by path, since their shards are verified again on read."""
     location = _location(path)
     if is_folder(path) or location is None or not (location.is_local and location.exists()):
         return (str(path),)
@@ -53,7 +53,7 @@ def _identity(path: PathLike) -> tuple[Any, ...]:
 
 
 def verify_checksums(path: PathLike, plugin: CheckpointIO | None = None, share: Share = ALL) -> None:
-    """A remote file without a plugin is left to its download."""
+    """Verifies a checkpoint's checksums. A remote file without a plugin is verified after its download instead."""
     with explained("load", path):
         location = _location(path)
         if _is_sharded(path, plugin):
@@ -82,6 +82,6 @@ def _is_sharded(path: PathLike, plugin: CheckpointIO | None) -> bool:
 
 
 def _location(path: PathLike) -> Location | None:
-    with suppress(ValueError):  # A protocol that only the user's plugin knows.
+    with suppress(ValueError):  # The protocol may be one that only the user's plugin knows.
         return Location.of(path)
     return None

@@ -27,7 +27,7 @@ FORMAT = {"format": "dszero-sharded", "version": 2}
 VERSIONS = (1, 2)
 METADATA_FILE = ".metadata"
 SKELETON = "checkpoint"
-"""The entry that holds Lightning's dict, with a reference in the place of each tensor."""
+"""Key of the entry that holds Lightning's dict, with a reference in place of each tensor."""
 REFERENCE = "dszero.tensor"
 
 _ALLOWED = {
@@ -64,7 +64,7 @@ def version_of(folder: Location) -> int:
 
 
 def checksum(data: Any, save: str) -> int:
-    """It starts from the save's identity, so that a shard of another save never passes."""
+    """Returns a CRC seeded with the save's ID, so that a shard from another save fails the check."""
     return zlib.crc32(data, zlib.crc32(save.encode()))
 
 
@@ -86,7 +86,7 @@ def verify(folder: Location, share: Share) -> None:
 
 
 def read(folder: Location, weights_only: bool | None) -> Checkpoint:
-    """The checkpoint, once all of its files are seen to be there. Large tensors are read when they are used."""
+    """Returns the checkpoint after checking that all its files exist. Large tensors are read lazily."""
     metadata = _read_metadata(folder)
     tensors: dict[str, StoredTensor] = {}
 
@@ -94,7 +94,7 @@ def read(folder: Location, weights_only: bool | None) -> Checkpoint:
         key = reference[REFERENCE]
         if key not in tensors:
             tensors[key] = _stored(folder, metadata, key, reference["shape"])
-        # Any other tensor may be kept by a hook for longer than the folder lasts.
+        # Read other tensors now, since a hook may keep them after the folder is deleted.
         return tensors[key] if place[0] in MODEL_STATE or reference["sharded"] else tensors[key].read()
 
     skeleton = torch.load(_read_skeleton(folder, metadata), map_location="cpu", weights_only=weights_only)
@@ -129,7 +129,7 @@ def _read_metadata(folder: Location) -> Metadata:
 
 
 def lacking_files(metadata: Metadata, sizes: dict[str, int]) -> list[str]:
-    """The files that the metadata counts on, and that a folder with these entries does not have in full."""
+    """Returns the files that the metadata refers to and that are missing or truncated according to `sizes`."""
     spans = metadata.storage_data.values()
     return sorted(
         {span.relative_path for span in spans if sizes.get(span.relative_path, -1) < span.offset + span.length}
@@ -164,7 +164,7 @@ def _read_skeleton(folder: Location, metadata: Metadata) -> io.BytesIO:
 
 
 def _read_chunk(folder: Location, metadata: Metadata, span: Any, size: int, out: Tensor, first: int) -> None:
-    """The checksum is over the whole chunk, so a part of it takes a buffer."""
+    """Reads part of a chunk into `out`. The checksum covers the whole chunk, so a partial read needs a buffer."""
     if out.numel() == size:
         _read_bytes(folder, metadata, span, out.view(torch.uint8))
     else:
@@ -177,7 +177,7 @@ def _buffer(size: int) -> Tensor:
 
 
 def _read_bytes(folder: Location, metadata: Metadata, span: Any, out: Tensor) -> None:
-    """A chunk is a `torch.save` of one flat tensor. Its bytes go straight to `out`, with nothing unpickled."""
+    """Reads a chunk, which is a `torch.save` of one flat tensor, straight into `out` without unpickling."""
     name = folder / span.relative_path
     data = out.numpy()
     with explained("load", folder), _opened(folder, span) as file:
@@ -196,10 +196,10 @@ def _read_bytes(folder: Location, metadata: Metadata, span: Any, out: Tensor) ->
 
 
 def _checksum_in_archive(file: Any, length: int) -> int | None:
-    """Version 1 has no other. The archive's directory lies at its end."""
+    """Returns the CRC from the zip directory at the archive's end. Format version 1 has no other checksum."""
     file.seek(start := max(length - 2**12, 0))
     end = io.BytesIO()
-    end.seek(start)  # The directory counts on its own offset.
+    end.seek(start)  # The directory must stay at its original offset.
     end.write(file.read(length - start))
     records = zipfile.ZipFile(end).infolist()
     found = (each.CRC for each in records if each.filename.endswith("/data/0"))

@@ -1,4 +1,4 @@
-"""Writes the `sharded` format: each rank its own slices, and then rank 0 the one file that makes them count."""
+"""Writes the `sharded` format: each rank writes its own shards, then rank 0 commits them by writing the metadata."""
 
 import functools
 import io
@@ -42,18 +42,18 @@ from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.sharded_tensor import ShardedTensor, in_own_order
 
 _CHUNK = 2**23
-"""A tensor on a device passes through the host so many elements at a time."""
+"""Number of elements of a device tensor that are copied to the host at a time."""
 _LARGE = 2**16
 _SMALLEST_FILE = 2**23
 _FILES_AT_ONCE = 3
-"""So that one file is written while another waits for the disk."""
+"""Number of files written concurrently, so that one is written while another waits for the disk."""
 
 
 class Shards(DefaultSavePlanner):
-    """What this rank writes of a checkpoint. Every rank must make one.
+    """Plans and writes this rank's part of a checkpoint. Every rank must construct one.
 
-    `replicated` identifies the whole tensors that are equal on all ranks, which share the work on them. Rank 0 alone
-    writes any other whole tensor. With `snapshot`, training may go on before `write` is called.
+    `replicated` identifies the full tensors that are equal on all ranks, so the ranks split the writing of them. Rank 0
+    writes all other full tensors. With `snapshot`, training may continue before `write` is called.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Shards(DefaultSavePlanner):
                 self._add(key, own[place], slice(0, own[place].numel()))
 
     def _add_skeleton(self, checkpoint: Checkpoint) -> dict[Place, str]:
-        """Returns the key of each tensor that is stored outside the skeleton."""
+        """Adds the skeleton, and returns the key of each tensor that is stored outside it."""
         keys: dict[Hashable, str] = {}
         places: dict[str, Place] = {SKELETON: ()}
 
@@ -127,7 +127,7 @@ class Shards(DefaultSavePlanner):
         return value
 
     def write(self, group: dist.ProcessGroup | None = None, progress: Callable[[int], Any] = lambda _: None) -> None:
-        """Every rank must call this. It talks over `group` alone, so it can run beside training."""
+        """Writes the checkpoint. Every rank must call this. It uses only `group`, so it can overlap with training."""
         target = folder = None
         try:
             with ranks.failing_together(group), explained("save", self.path):
@@ -139,7 +139,7 @@ class Shards(DefaultSavePlanner):
                 results = self._write_slices(folder, progress)
         except CheckpointError:
             if folder is not None and ranks.rank() == 0:
-                with suppress(OSError):  # Give back the space, which may be why the save failed.
+                with suppress(OSError):  # Free the space, since a full disk may be why the save failed.
                     _delete_files(folder, lambda name: name.startswith(self._generation) or folder != target)
             raise
         written = ranks.all_gather_object((self._items, results, self._checksums), group)
@@ -163,7 +163,7 @@ class Shards(DefaultSavePlanner):
             return list(itertools.chain.from_iterable(pool.map(write_file, itertools.count(), self._files())))
 
     def _files(self) -> Iterator[list[WriteItem]]:
-        """The writer keeps a host copy of all that goes into one file, so each file takes a small share."""
+        """Groups the items into small files, since the writer keeps a host copy of everything in one file."""
         sizes = [_bytes(item) for item in self._items]
         limit = max(sum(sizes) // 32, _SMALLEST_FILE)
         start = 0
@@ -188,7 +188,7 @@ class Shards(DefaultSavePlanner):
             )
         with storage.writing(folder / METADATA_FILE) as stream:
             stream.write(with_own_checksum(pickle.dumps(metadata)))
-        if version_of(folder) != FORMAT["version"]:  # Only now, since version 1's metadata has no checksum.
+        if version_of(folder) != FORMAT["version"]:  # Update it last: version 1's metadata has no checksum.
             _write_format(folder)
         if folder != target:
             storage.move_over(folder, target)
@@ -196,12 +196,12 @@ class Shards(DefaultSavePlanner):
 
 
 def _prepare(target: Location) -> Location:
-    """The folder to write to. An earlier checkpoint takes the new files beside its own, which stay valid."""
+    """Returns the folder to write to. An existing checkpoint gets the new files next to its own, and stays valid."""
     storage.require_replaceable(target)
-    with suppress(CheckpointError):  # A damaged one is replaced as a whole.
+    with suppress(CheckpointError):  # A damaged checkpoint is replaced entirely.
         if not target.is_link and (target / METADATA_FILE).exists() and version_of(target) in VERSIONS:
             return target
-    # An object store cannot rename, and there the folder is no checkpoint until it has its metadata.
+    # An object store cannot rename, so write in place. The folder is not a checkpoint until it has its metadata.
     folder = target.hidden("partial") if target.is_local or target.fs.isfile(target.path) else target
     storage.delete(folder)
     folder.fs.makedirs(folder.path, exist_ok=True)
@@ -220,7 +220,7 @@ def _delete_files(folder: Location, unwanted: Callable[[str], bool]) -> None:
 
 
 def _key(checkpoint: Checkpoint, place: Place) -> str:
-    """The tensor's place, with a parameter's name for its number in the optimizer."""
+    """Returns the tensor's dotted path, with the parameter's name in place of its index in the optimizer."""
     if place[0] == "optimizer_states" and place[2:3] == ("state",):
         names = checkpoint[place[0]][place[1]].get("param_names", {})
         place = (*place[:3], names.get(place[3], place[3]), *place[4:])

@@ -1,4 +1,4 @@
-"""Reads a folder that Lightning's own DeepSpeed strategy wrote, at stages 1 to 3. That takes unpickling."""
+"""Reads a checkpoint folder written by Lightning's own DeepSpeed strategy at stages 1 to 3. This unpickles it."""
 
 import functools
 import itertools
@@ -29,7 +29,7 @@ _DEEPSPEEDS_OWN = {
 
 @dataclass(frozen=True)
 class _Member:
-    """Where one parameter lies in the flat buffers, of which each rank has one part."""
+    """Locates one parameter in the flat buffers, of which each rank has one partition."""
 
     name: str
     buffer: int
@@ -41,7 +41,7 @@ def is_stock(folder: Path) -> bool:
 
 
 def read_stock(folder: Path) -> Checkpoint:
-    """The checkpoint in Lightning's ordinary form, with the fp32 masters as its weights."""
+    """Returns the checkpoint as an ordinary Lightning dict, with the fp32 master weights as its weights."""
     with explained("load", folder):
         if (folder / "latest").is_file():
             folder = folder / (folder / "latest").read_text(encoding="utf-8").strip()
@@ -86,7 +86,7 @@ def _assemble(models: list[dict[str, Any]], zeros: list[dict[str, Any]], partiti
         raise CheckpointError(f"The checkpoint has no values for {some(empty)}.")
 
     order = {name: place for place, name in enumerate(state)}
-    members.sort(key=lambda member: order[member.name])  # As the module lists them, for a load by position.
+    members.sort(key=lambda member: order[member.name])  # Module order, for loading by position.
     optimizer = _optimizer(
         [zero["optimizer_state_dict" if partitioned else "base_optimizer_state"] for zero in zeros], members
     )
@@ -108,9 +108,7 @@ def _optimizer(parts: list[dict[str, Any]], members: list[_Member]) -> dict[str,
             for key, value in parts[0]["state"].get(member.buffer, {}).items():
                 if isinstance(value, Tensor) and value.ndim:
                     value = member.extract([part["state"][member.buffer][key] for part in parts])
-                elif (
-                    key == "step"
-                ):  # Each parameter needs a counter of its own, and DeepSpeed's optimizers keep an int.
+                elif key == "step":  # DeepSpeed keeps one int, but each parameter needs its own tensor.
                     value = torch.tensor(float(value))
                 elif isinstance(value, Tensor):
                     value = value.clone()
@@ -119,7 +117,7 @@ def _optimizer(parts: list[dict[str, Any]], members: list[_Member]) -> dict[str,
 
 
 def _end_to_end(model: dict[str, Any], zero: dict[str, Any]) -> Iterator[_Member]:
-    """Stages 1 and 2: the ranks' parts, put together, hold one parameter after another."""
+    """Locates the parameters at stages 1 and 2, where they are consecutive in the concatenated partitions."""
     paddings = zero.get("param_alignment_paddings")
     for buffer, shapes in enumerate(model["param_shapes"]):
         offset = 0
@@ -129,7 +127,7 @@ def _end_to_end(model: dict[str, Any], zero: dict[str, Any]) -> Iterator[_Member
 
 
 def _partitioned(model: dict[str, Any], ranks: int) -> Iterator[_Member]:
-    """Stage 3: each rank's part holds its slice of one parameter after another."""
+    """Locates the parameters at stage 3, where each rank's partition holds its shard of each parameter in order."""
     for buffer, shapes in enumerate(model["param_shapes"]):
         offset = 0
         for name, shape in shapes.items():
@@ -142,7 +140,7 @@ def _joined_slices(parts: Sequence[Tensor], own: slice, shape: torch.Size) -> Te
 
 
 def _joined(parts: Sequence[Tensor], offset: int, shape: torch.Size) -> Tensor:
-    """The tensor of `shape` that starts at `offset` in the concatenation of `parts`."""
+    """Returns the tensor of `shape` that starts at `offset` in the concatenation of `parts`."""
     starts = list(itertools.accumulate((part.numel() for part in parts), initial=-offset))
     if starts[-1] < shape.numel():
         raise CheckpointError("The checkpoint's shards are smaller than its parameters.")

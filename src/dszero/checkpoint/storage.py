@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, on any fsspec filesystem."""
+"""Writes, replaces and removes files and folders atomically, on any fsspec filesystem."""
 
 import os
 import pickle
@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from dszero.errors import CheckpointError, CheckpointNotFoundError, DSZeroError
 
 FORMAT_FILE = "format.json"
-"""Marks a folder as a sharded checkpoint."""
+"""Name of the file that marks a folder as a sharded checkpoint."""
 
 PathLike = str | Path
 
@@ -55,19 +55,19 @@ class Location:
         return self.fs.isdir(self.path) and not self.fs.isfile(self.path)
 
     def sizes(self) -> dict[str, int]:
-        """The size of each entry of this folder."""
+        """Returns the size of each entry in this folder."""
         self.fs.invalidate_cache(self.path)
         entries = self.fs.ls(os.path.realpath(self.path) if self.is_local else self.path, detail=True)
         return {posixpath.basename(entry["name"]): entry["size"] for entry in entries}
 
     def hidden(self, purpose: str) -> "Location":
-        """A neighbour that Lightning takes for no checkpoint."""
+        """Returns a hidden sibling path, which Lightning does not mistake for a checkpoint."""
         return self.parent / f".{posixpath.basename(self.path)}.{purpose}"
 
 
 @contextmanager
 def explained(action: str, path: Any) -> Iterator[None]:
-    """Turn whatever storage, a plugin or a damaged file raises into an error that the ranks can share."""
+    """Converts any error from storage, a plugin or a damaged file into a `CheckpointError` that ranks can share."""
     try:
         yield
     except DSZeroError:
@@ -85,7 +85,7 @@ def explained(action: str, path: Any) -> Iterator[None]:
 
 
 def require_replaceable(target: Location) -> None:
-    """A save replaces a file or one of our folders. Any other folder may be someone's data."""
+    """Raises unless `target` is safe to replace. A folder that is not our checkpoint may be someone's data."""
     if target.is_folder() and not target.is_link and (names := target.sizes()) and FORMAT_FILE not in names:
         raise CheckpointError(
             f"Cannot save the checkpoint {target}: it is a folder with other files. Choose another path."
@@ -94,7 +94,7 @@ def require_replaceable(target: Location) -> None:
 
 @contextmanager
 def writing(target: Location) -> Iterator[IO[bytes]]:
-    """A stream whose bytes take the place of `target` once all of them are stored."""
+    """Yields a stream whose contents replace `target` once they are completely written."""
     require_replaceable(target)
     target.fs.makedirs(target.parent.path, exist_ok=True)
     partial = target.hidden("partial")
@@ -113,7 +113,7 @@ def writing(target: Location) -> Iterator[IO[bytes]]:
 
 
 def move_over(source: Location, target: Location) -> None:
-    # No rename replaces a folder, or a file by a folder. So the old one steps aside, under a name that "last" finds.
+    # A rename cannot overwrite a folder or put one over a file. Move the old one to a name that "last" still finds.
     name = PurePosixPath(target.path)
     aside = target.parent / f"{name.stem}-previous{name.suffix}"
     steps_aside = target.exists() and (source.is_folder() or (target.is_folder() and not target.is_link))
@@ -127,7 +127,7 @@ def move_over(source: Location, target: Location) -> None:
 
 
 def remove(target: Location) -> None:
-    """A folder first loses its name, so that a half-deleted one is never taken for a checkpoint."""
+    """Removes a checkpoint. A folder is renamed first, so that a half-deleted one is never taken for a checkpoint."""
     if target.is_local and target.is_folder():
         doomed = target.hidden("removed")
         delete(doomed)

@@ -1,4 +1,4 @@
-"""A tensor that stays in its checkpoint until it is used."""
+"""A tensor that is read lazily from its checkpoint."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,16 +15,16 @@ _ORDINARY = (Tensor, torch.nn.Parameter)
 
 @dataclass(frozen=True)
 class Chunk:
-    """A run of a flattened tensor's elements."""
+    """A contiguous range of a flattened tensor's elements."""
 
     start: int
     size: int
     fill: Callable[[Tensor, int], Any]
-    """Fills a tensor with the piece's elements, from the given one on."""
+    """Function that fills a tensor with the chunk's elements, starting at the given offset."""
 
 
 class StoredTensor(WithoutStorage):
-    """Lets each rank read only its own slice. To any other use, it is the whole tensor, read at that moment."""
+    """A lazy tensor from which each rank can read just its own shard. Any other use reads the full tensor."""
 
     _chunks: Sequence[Chunk]
     _value: Tensor | None
@@ -39,7 +39,7 @@ class StoredTensor(WithoutStorage):
         return self
 
     def read_slice(self, part: slice) -> Tensor:
-        """A part of the flattened tensor, in memory of its own."""
+        """Reads a slice of the flattened tensor into newly allocated memory."""
         return self._fill(torch.empty(part.stop - part.start, dtype=self.dtype, device="cpu"), part.start)
 
     def _fill(self, out: Tensor, start: int) -> Tensor:
@@ -69,7 +69,7 @@ class StoredTensor(WithoutStorage):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # An edit in place, also through a view, must be there at the next read. Loading a weight keeps nothing.
+        # In-place edits, also through a view, must persist until the next read. Loading into a weight caches nothing.
         loads = func is torch.ops.aten.copy_.default and not isinstance(args[0], cls)
         if loads and args[0].is_contiguous() and _form(args[0]) == _form(args[1]) and type(args[0]) in _ORDINARY:
             args[1]._fill(args[0].data.view(-1), 0)

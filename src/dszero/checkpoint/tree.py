@@ -1,4 +1,4 @@
-"""Walks over the tensors of a checkpoint."""
+"""Utilities that traverse the tensors in a checkpoint's nested containers."""
 
 import copy
 from collections.abc import Callable, Hashable, Iterable
@@ -13,11 +13,11 @@ from dszero.errors import CheckpointError
 T = TypeVar("T", bound=Tensor)
 Checkpoint = dict[str, Any]
 Place = tuple[Any, ...]
-"""The keys and indices that lead to a value."""
+"""The path of keys and indices that leads to a value."""
 
 MODEL_STATE = ("state_dict", "optimizer_states")
 OURS = "dszero"
-"""The key of what a checkpoint holds beyond Lightning's own entries."""
+"""Checkpoint key under which dszero stores its own entries."""
 
 
 def _is_tensor(value: Any) -> bool:
@@ -27,7 +27,7 @@ def _is_tensor(value: Any) -> bool:
 def replace(
     node: Any, change: Callable[[Place, Any], Any], select: Callable[[Any], bool] = _is_tensor, place: Place = ()
 ) -> Any:
-    """A copy of the containers, with `change(place, value)` for each selected value."""
+    """Returns a copy of the containers, with each selected value replaced by `change(place, value)`."""
     if select(node):
         return change(place, node)
     if isinstance(node, dict):
@@ -41,7 +41,7 @@ def replace(
 
 
 def once_each(checkpoint: Checkpoint, change: Callable[[Tensor], Tensor]) -> Checkpoint:
-    """Like `replace`, but tied weights stay one tensor."""
+    """Works like `replace`, but changes tied weights once, so that they stay one tensor."""
     done: dict[Hashable, Tensor] = {}
 
     def changed(_: Place, tensor: Tensor) -> Tensor:
@@ -63,14 +63,14 @@ def label(place: Place) -> str:
 
 
 def identity(tensor: Tensor) -> Hashable:
-    """Equal for tied weights, which a state dict holds as separate tensors."""
+    """Returns a key that is equal for tied weights, which a state dict holds as separate tensors."""
     if type(tensor) is not Tensor or tensor.layout != torch.strided or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def without_surplus(tensor: Tensor) -> Tensor:
-    """The same values on a storage of their own size: `torch.save` would write all of the buffer behind a view."""
+    """Returns the tensor on a storage of its own size, since `torch.save` writes the whole buffer behind a view."""
     if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized:
         return tensor
     if tensor.untyped_storage().nbytes() <= tensor.nbytes:
@@ -82,7 +82,7 @@ def without_surplus(tensor: Tensor) -> Tensor:
 
 
 def matching(own: dict[Place, T], wanted: Iterable[Place]) -> dict[Place, T]:
-    """This rank's tensors at the places that rank 0 wants. A hook may have given each rank another checkpoint."""
+    """Returns this rank's tensors at the paths that rank 0 wants. A hook may have made the checkpoints differ."""
     shapes = ranks.broadcast_object({place: own[place].shape for place in wanted})
     with ranks.failing_together():
         for place, shape in shapes.items():

@@ -29,7 +29,7 @@ def main() -> None:
             parser.parse_args(["--version"])
         elif name == "train":  # Hydra reads its own arguments.
             train.main()
-        elif name in with_overrides:  # Options may stand between the overrides.
+        elif name in with_overrides:  # Options may appear between the overrides.
             with_overrides[name][0].main(commands.choices[name].parse_intermixed_args(rest))
         else:
             arguments = parser.parse_args()

@@ -49,7 +49,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 
 
 def _open(arguments: argparse.Namespace) -> tuple[Checkpoint, str]:
-    """The checkpoint, and the name of its format."""
+    """Returns the checkpoint and the name of its format."""
     source = Path(arguments.source).expanduser()
     if not stock.is_stock(source):
         checkpoint = read_checkpoint(arguments.source, weights_only=not arguments.trust)
@@ -89,7 +89,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _verify(arguments: argparse.Namespace) -> None:
-    _, format_name = _open(arguments)  # That verifies any file.
+    _, format_name = _open(arguments)  # Opening already verifies every format except `sharded`.
     if format_name.startswith("sharded"):
         verify_checksums(arguments.source)
     print(printable(f"{arguments.source} is intact ({format_name})"))

@@ -1,4 +1,4 @@
-"""`dszero doctor`: what this machine has of all that dszero can use, and how to get the rest."""
+"""`dszero doctor`: checks which of dszero's dependencies this machine has, and says how to get the rest."""
 
 import argparse
 import os
@@ -37,7 +37,7 @@ class Finding(NamedTuple):
     text: str
     fix: str | None = None
     is_fatal: bool = False
-    """Else only some features need it."""
+    """Whether the problem fails the check. If false, it affects only some features."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

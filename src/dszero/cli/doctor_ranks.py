@@ -1,4 +1,4 @@
-"""One rank of `dszero doctor --train`: trains a tiny model with each feature that it is given, and with DDP."""
+"""One rank of `dszero doctor --train`: trains a tiny model with each given feature, and compares it with DDP."""
 
 import json
 import logging
@@ -25,7 +25,7 @@ _WORDS = 256
 _TOKENS = 16
 _STEPS = 3
 CAUSE = "dszero doctor: "
-"""Starts the line with a rank's error."""
+"""Prefix of the output line that reports a rank's error."""
 _TOLERANCE = 1e-5
 _QUIET: dict[str, Any] = dict.fromkeys(
     ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
@@ -38,12 +38,12 @@ class _Decoder(GPT):
         super().__init__(layers=2, width=64, heads=4, context=_TOKENS)
 
     def configure_optimizers(self) -> Any:
-        # The large eps makes the update follow the gradient's scale.
+        # A large eps makes the update depend on the gradient's scale.
         return torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-2)
 
 
 class _Plain(_Decoder):
-    """It needs no native op to be offloaded, and keeps no squares, which DDP's fp16 would lose."""
+    """Uses SGD, which needs no native op for offload and keeps no squared gradients to underflow in DDP's fp16."""
 
     def configure_optimizers(self) -> Any:
         return torch.optim.SGD(self.parameters(), lr=0.3, momentum=0.9)
@@ -76,7 +76,7 @@ class Feature:
     precision: str = "32-true"
     model: Callable[[], LightningModule] = _Decoder
     needs: set[str] = field(default_factory=set)
-    """Of "2 ranks", "a GPU", "transformers", and the names of native ops' builders."""
+    """Requirements, out of "2 ranks", "a GPU", "transformers", and the names of native op builders."""
 
 
 def _stage_3(**settings: Any) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _stage_3(**settings: Any) -> dict[str, Any]:
 
 
 def features(on_gpu: bool, folder: str) -> dict[str, Feature]:
-    """The slowest come last, in case the time runs out."""
+    """Returns the features to test, with the slowest last in case time runs out."""
     shared = {"2 ranks"}
     backend = "inductor" if on_gpu else "aot_eager"
     deep = {"method": "deepcompile", "backend": "aot_eager"}
@@ -142,7 +142,7 @@ def _error_after_resuming(feature: Feature, flags: dict[str, Any], path: Path) -
 
 
 def train(names: list[str], device_type: str, folder: str) -> None:
-    """On each rank of a process group. Rank 0 prints one line of JSON for each feature."""
+    """Tests the named features. Every rank must call this. Rank 0 prints one line of JSON per feature."""
     known = features(device_type == "cuda", folder)
     flags = {"accelerator": device_type, "devices": dist.get_world_size()}
     for number, name in enumerate(names):
@@ -166,4 +166,4 @@ def main() -> None:
     backend = "nccl" if device_type == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(minutes=2), int(count), rank)
     train(names, device_type, folder)
-    os._exit(0)  # Nothing is left to do together.
+    os._exit(0)  # No collective op remains, so skip the teardown.

@@ -22,7 +22,7 @@ from dszero.launch.failures import LOST_CONTACT
 from dszero.zero import native
 
 SECONDS = 240
-"""For all features, so that the command ends within 5 minutes."""
+"""Time limit for all features together, so that the command ends within 5 minutes."""
 _SECONDS_PER_FEATURE = 90
 _RANK = "from dszero.cli.doctor_ranks import main; main()"
 
@@ -34,7 +34,7 @@ class Row(NamedTuple):
 
 
 def print_table() -> bool:
-    """Returns whether all that could run agrees with DDP."""
+    """Prints the table, and returns whether every feature that could run agrees with DDP."""
     gpus = torch.cuda.device_count()
     device = torch.device("cuda" if gpus else "cpu")
     count = min(gpus, 2) or 2
@@ -57,7 +57,7 @@ def rows(device: torch.device, count: int) -> Iterator[Row]:
             skipped.append(Row(name, "skip", lack))
         else:
             due.append(name)
-    while due and time.monotonic() < deadline:  # After a failure, fresh ranks take the rest.
+    while due and time.monotonic() < deadline:  # After a failure, new ranks run the remaining features.
         with closing(_train(list(due), device, count, deadline)) as found:
             for row in found:
                 due.remove(row.feature)
@@ -79,7 +79,7 @@ def _lack(need: str, device: torch.device, count: int) -> str | None:
 
 
 def _train(names: list[str], device: torch.device, count: int, deadline: float) -> Generator[Row, None, None]:
-    """Ends with the first feature that raises, crashes or hangs."""
+    """Starts the ranks and yields a row per feature. It stops at the first one that raises, crashes or hangs."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as scope:
         logs = [Path(folder) / f"rank-{rank}.txt" for rank in range(count)]
         ranks = []
@@ -106,7 +106,7 @@ def _train(names: list[str], device: torch.device, count: int, deadline: float) 
 
 
 def _variables(rank: int) -> dict[str, str]:
-    """These ranks are no part of a job that the command may run in."""
+    """Returns a rank's environment, without the variables of any SLURM, torchrun or MPI job that we run inside."""
     own = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "TORCHELASTIC_", "OMPI_", "PMI_"))}
     loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     return {**loopback, **own, "LOCAL_RANK": str(rank), "NODE_RANK": "0", "GROUP_RANK": "0"}
@@ -127,5 +127,5 @@ def _cause(logs: list[Path], ranks: list["subprocess.Popen[bytes]"]) -> str:
                 return f"rank {rank} was killed by signal {-process.returncode}"
     lines = [line for log in logs for line in log.read_text(errors="replace").splitlines() if line.strip()]
     errors = [line for line in lines if line.startswith(CAUSE)]
-    errors.sort(key=lambda line: "RankError" in line or bool(LOST_CONTACT.search(line)))  # These follow the cause.
+    errors.sort(key=lambda line: "RankError" in line or bool(LOST_CONTACT.search(line)))  # Secondary errors go last.
     return [*errors, *lines[-1:], "a rank ended with no message"][0].removeprefix(CAUSE)[:300]

@@ -1,4 +1,4 @@
-"""`dszero plan`: the memory that `dszero train` would take with the same overrides."""
+"""`dszero plan`: estimates the memory that `dszero train` would use with the same overrides."""
 
 import argparse
 import dataclasses
@@ -67,7 +67,7 @@ def _precision(flag: Any) -> str:
 
 
 def _planned_for(strategy: DictConfig) -> DictConfig:
-    """With the stage left open, a folder for swapping is no mistake."""
+    """Sets an unset stage to "auto", so that `offload.nvme_path` is accepted without NVMe offload."""
     return OmegaConf.merge(strategy, {"stage": "auto"}) if strategy.get("stage", 0) is None else strategy  # type: ignore[return-value]
 
 

@@ -1,4 +1,4 @@
-"""The folder of a run of `dszero train`. All its ranks must name the same one, also after a restart."""
+"""Names the run folder of `dszero train`. All ranks must get the same name, also after a restart."""
 
 import functools
 import os
@@ -21,5 +21,5 @@ def run_name() -> str:
         return now
     if (store := agents_store()) is None:
         return f"torchrun/{variables['TORCHELASTIC_RUN_ID']}"
-    # torchrun's own store outlives the ranks. The first to ask names the run.
+    # torchrun's own store outlives the ranks. The first rank to get here names the run.
     return store.compare_set("dszero/run", "", now).decode()

@@ -1,4 +1,4 @@
-"""Builds the objects that the sections of `dszero train`'s config describe, and lists all that is wrong with them."""
+"""Builds the objects described by the sections of `dszero train`'s config, and collects their problems."""
 
 import inspect
 import re
@@ -22,12 +22,12 @@ _IN_A_SECTION = re.compile(r"\+?((?:strategy|trainer|model|data|callbacks|logger
 
 
 def open_sections(overrides: list[str]) -> list[str]:
-    """Any argument of a section's class may be set, and the class says which there are, so none needs Hydra's `+`."""
+    """Prefixes section overrides with `++`, so that any argument of the class can be set without Hydra's `+`."""
     return [f"++{text.lstrip('+')}" if _IN_A_SECTION.match(text) else text for text in overrides]
 
 
 def compose(overrides: list[str]) -> tuple[DictConfig, "Builder"]:
-    """The config of `dszero train`, for a command that makes no run folder."""
+    """Composes the config of `dszero train`, for a command that creates no run folder."""
     sys.path.insert(0, str(Path.cwd()))  # For `model._target_=my_file.MyModel`.
     overrides = open_sections(overrides)
     try:
@@ -44,7 +44,7 @@ class Builder:
         self._overridden = {override.lstrip("+").partition("=")[0] for override in overrides}
 
     def build(self, name: str, section: DictConfig | None, **extra: Any) -> Any:
-        """The section's object, or None if it has none or has problems."""
+        """Instantiates the section. Returns None if the section is missing or has problems."""
         if section is None:
             return None
         try:
@@ -58,7 +58,7 @@ class Builder:
         except InstantiationException as error:
             self.problems.append(f"{name}: {str(error).splitlines()[0]}")
         except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
-            if not section._target_.startswith("lightning."):  # A fault in the user's class needs its traceback.
+            if not section._target_.startswith("lightning."):  # An error in the user's class needs its traceback.
                 raise
             self.problems.append(f"{name}: {error}")
         return None
@@ -70,18 +70,18 @@ class Builder:
         return module
 
     def arguments(self, section: DictConfig) -> dict[str, Any]:
-        """What the section's class would be called with."""
+        """Returns the keyword arguments that the section's class would be called with."""
         return instantiate(section, _convert_="all", _partial_=True).keywords
 
     def check(self, name: str, section: DictConfig) -> None:
-        """Only the names of the keys, for a section whose object would not suit this machine."""
+        """Checks only the key names, for a section whose object may not be buildable on this machine."""
         try:
             _require_known_keys(name, dict.fromkeys(map(str, section)) | {"_target_": section._target_})
         except ConfigError as error:
             self.problems += error.problems
 
     def _drop_preset(self, name: str, section: DictConfig) -> None:
-        """The preset's arguments are not for a class of the user's own."""
+        """Drops the preset's arguments if the user has overridden `_target_` with another class."""
         if f"{name}._target_" in self._overridden:
             OmegaConf.set_struct(section, False)
             for key in list(map(str, section)):
@@ -98,7 +98,7 @@ def _require_known_keys(name: str, section: dict[str, Any]) -> None:
             f"{name}._target_={section['_target_']}: cannot import it ({cause}). Check the name."
         ) from None
     parameters = dict(inspect.signature(target).parameters)
-    if target is DDPStrategy:  # It hands further arguments to torch's wrapper, once the ranks are running.
+    if target is DDPStrategy:  # It passes extra arguments on to `DistributedDataParallel` once the ranks run.
         parameters = {**parameters, **inspect.signature(DistributedDataParallel).parameters}
         del parameters["kwargs"], parameters["module"]
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):

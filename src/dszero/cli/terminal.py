@@ -1,4 +1,4 @@
-"""Text on its way to a terminal."""
+"""Helpers for printing errors and text to a terminal."""
 
 import sys
 from typing import NoReturn
@@ -8,12 +8,12 @@ from dszero.errors import CheckpointError, ConfigError, DSZeroError, NonFiniteEr
 
 
 def exit_with(error: DSZeroError, on_all_ranks: bool = True) -> NoReturn:
-    """Without a traceback. What all ranks raise, the first one shows."""
+    """Exits without a traceback. An error that all ranks raise is printed only by rank 0."""
     is_silent = on_all_ranks and isinstance(error, ConfigError | CheckpointError | NonFiniteError) and ranks.rank() > 0
     is_silent = is_silent and not isinstance(error, StepError)
     sys.exit(1 if is_silent else f"dszero.{type(error).__name__}: {error}")
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey."""
+    """Replaces the control characters that a terminal would interpret."""
     return "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)

@@ -42,7 +42,7 @@ def main() -> None:
                 return train(config)
             except DSZeroError as error:  # Hydra would print a traceback.
                 if HydraConfig.get().mode == RunMode.MULTIRUN:  # The sweeper decides whether to go on.
-                    if Job.current is None:  # Else it shows the error as it ends.
+                    if Job.current is None:  # Otherwise the job prints the error when it ends.
                         print(f"dszero.{type(error).__name__}: {error}", file=sys.stderr)
                     raise
                 exit_with(error)
@@ -53,7 +53,7 @@ def main() -> None:
 
 
 def train(config: DictConfig) -> float | None:
-    """Returns the value of `optimized_metric`, for a sweeper."""
+    """Runs the training, and returns the value of `optimized_metric` for a sweeper."""
     quieten()
     require("", seed=(config.seed, integer(0, 2**32 - 1)), **{"sample.tokens": (config.sample.tokens, integer(0))})
     seed_everything(config.seed)
@@ -78,8 +78,8 @@ def train(config: DictConfig) -> float | None:
 def quieten() -> None:
     logging.getLogger("lightning.fabric.utilities.seed").setLevel(logging.WARNING)
     logging.getLogger("hydra.utils").disabled = True  # It would repeat each failed import.
-    warnings.filterwarnings("ignore", r"Experiment logs directory .* exists")  # Hydra has just made it.
-    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # Between Lightning and torch.
+    warnings.filterwarnings("ignore", r"Experiment logs directory .* exists")  # Hydra has just created it.
+    warnings.filterwarnings("ignore", r".*isinstance\(treespec, LeafSpec\)")  # torch's warning to Lightning.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
         lambda record: "Tip:" not in record.getMessage()
     )
@@ -91,7 +91,7 @@ def talk_over_loopback(nodes: int) -> None:
 
 
 def _keep_earlier_metrics(trainer: Trainer) -> None:
-    """After a restart in the same folder, the CSV logger would delete them."""
+    """Renames an existing `metrics.csv`, which the CSV logger would delete after a restart in the same folder."""
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if isinstance(logger, CSVLogger) and (file := Path(logger.log_dir) / "metrics.csv").exists():
             names = (file.with_stem(f"metrics-{number}") for number in itertools.count(1))
@@ -119,7 +119,7 @@ def _build(config: DictConfig) -> tuple[Trainer, LightningModule, LightningDataM
     trainer = builder.build("trainer", config.trainer, **parts)
     model = builder.build_module(config.model)
     raise_problems(builder.problems)
-    if type(stock := trainer.strategy.launcher) is _SubprocessScriptLauncher:  # So that `strategy=ddp` sweeps too.
+    if type(stock := trainer.strategy.launcher) is _SubprocessScriptLauncher:  # Lets `strategy=ddp` run sweeps too.
         trainer.strategy._launcher = Launcher(stock.cluster_environment, stock.num_processes, stock.num_nodes)
     return trainer, model, data
 
@@ -131,7 +131,7 @@ def set_default_devices(trainer: DictConfig) -> None:
 
 
 def _train_recipe(config: DictConfig, trainer: Trainer, model: LanguageModel, data: LightningDataModule | None) -> None:
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Advice on loaders, which are not the user's.
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Advice about loaders the user did not write.
 
     def validation_loss(ckpt_path: str | None = None) -> str:
         results = trainer.validate(model, data, ckpt_path=ckpt_path, verbose=False)
@@ -140,7 +140,7 @@ def _train_recipe(config: DictConfig, trainer: Trainer, model: LanguageModel, da
     before = validation_loss(config.ckpt_path)
     trainer.fit(model, data, ckpt_path=config.ckpt_path)
     of_training = dict(trainer.callback_metrics)
-    # Under SLURM, Lightning would first go back to the weights from before a requeue.
+    # Under SLURM, Lightning would otherwise first reload the weights saved before a requeue.
     with all_replaced(trainer._checkpoint_connector, _user_managed=True, _ckpt_path=None):
         trainer.print(f"\nValidation loss: {before} before, {validation_loss()} after")
     trainer.callback_metrics.update(of_training | trainer.callback_metrics)

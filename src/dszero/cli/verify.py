@@ -1,4 +1,4 @@
-"""`dszero verify`: whether `dszero train` with these overrides trains as it would under DDP."""
+"""`dszero verify`: checks that `dszero train` with these overrides gives the same results as DDP."""
 
 import argparse
 import sys

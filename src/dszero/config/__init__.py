@@ -1,1 +1,1 @@
-"""Settings: their schema, and their translation into DeepSpeed's dict. Pure functions, without torch."""
+"""The settings' schema, and their translation into a DeepSpeed config. Pure functions that do not import torch."""

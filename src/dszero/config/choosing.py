@@ -1,4 +1,4 @@
-"""Brings the planner's choices and the user's own settings together."""
+"""Merges the planner's choices with the user's own settings."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from dszero.config.validate import document_problems
 
 
 def keeping_to(settings: Settings, choice: Choice) -> Choice | None:
-    """`choice`, with all that the user has set apart from the stage. None if the two do not go together."""
+    """Returns `choice` overridden by the user's settings other than the stage, or None if they conflict."""
     offload = settings.offload
     stages = settings.pipeline.stages
     given = {name: place for name in ("optimizer", "parameters") if (place := getattr(offload, name)) != "none"}
@@ -20,7 +20,7 @@ def keeping_to(settings: Settings, choice: Choice) -> Choice | None:
         optimizer=given.get("optimizer", choice.optimizer),
         parameters=given.get("parameters", choice.parameters),
     )
-    # The planner may count on a disk for which there is no folder yet.
+    # The planner may choose NVMe offload before the user has set a folder for it.
     chosen = applied(choice, dataclasses.replace(settings, offload=dataclasses.replace(offload, nvme_path="a folder")))
     problems = [
         *document_problems(chosen.deepspeed, chosen.stage),

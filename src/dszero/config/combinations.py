@@ -1,4 +1,4 @@
-"""The one table of which settings combine, and why the others do not. The errors and the manual come from it."""
+"""The table of which settings can be combined, and why others cannot. The errors and the manual are built from it."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -33,7 +33,7 @@ EXPERT = "parallel.expert=2"
 COMPILE = (TORCH_COMPILE, DEEPCOMPILE)
 PARALLEL = (TENSOR, SEQUENCE, EXPERT)
 FEATURES = (PIPELINE, *COMPILE, *OFFLOAD, ADAPTIVE, *PARALLEL)
-"""Each is named by an override that turns it on. A 2 stands for any size above 1."""
+"""All features, each named by the override that enables it. A 2 stands for any size above 1."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Conflict:
     reason: str
     fix: str = "Remove one of the two"
     others_name: str | None = None
-    """What an error calls the others, if not by their setting."""
+    """Name of `others` in error messages. By default, the setting itself is shown."""
 
 
 STAGES = (
@@ -109,7 +109,7 @@ def combination_problems(
 
 
 def _active(sections: dict[str, Any]) -> dict[str, str]:
-    """The features that are on, each with its setting as the user wrote it."""
+    """Returns the enabled features, each with its setting as the user wrote it."""
     active = {}
     for feature in FEATURES:
         path, _, wanted = feature.partition("=")
@@ -121,7 +121,7 @@ def _active(sections: dict[str, Any]) -> dict[str, str]:
 
 
 def as_markdown() -> str:
-    """The table and its reasons, as the manual shows them."""
+    """Renders the table and its reasons for the manual."""
     stages = {f"stage={stage}": stage for stage in range(4)}
     columns = [*stages, PIPELINE, *COMPILE, *PARALLEL]
 

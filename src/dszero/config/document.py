@@ -1,4 +1,4 @@
-"""The value of `deepspeed=`: a dict or a file, read into one form that remembers where each key stood."""
+"""Reads the `deepspeed=` argument, a dict or a file, into a `Document` that records each key's line number."""
 
 import os
 import re
@@ -35,7 +35,7 @@ class Document:
         return node
 
     def where(self, path: str) -> str:
-        """How a message names the key."""
+        """Returns the key's name for an error message, with its file and line if known."""
         line = f" ({self.file}, line {self.lines[path]})" if path in self.lines else ""
         return f"deepspeed.{path}{line}"
 
@@ -51,8 +51,8 @@ def read_document(source: Any) -> Document:
 
 
 def plain(section: Any, name: str) -> Any:
-    """A `DictConfig` as a dict, with its interpolations resolved. Anything else stays as it is."""
-    if "omegaconf" not in sys.modules:  # Importing it would take a quarter of dszero's own time.
+    """Converts a `DictConfig` to a dict with its interpolations resolved. Other values are returned unchanged."""
+    if "omegaconf" not in sys.modules:  # Importing it would take a quarter of dszero's own import time.
         return section
     from omegaconf import DictConfig, OmegaConf
     from omegaconf.errors import OmegaConfBaseException
@@ -73,7 +73,7 @@ def _read_file(path: Path) -> Document:
         if len(raw) > MAX_BYTES:
             raise ConfigError(f"{name}: the file is over the limit of 1 MiB. Is it a DeepSpeed config?")
         text = raw.decode("utf-8-sig")
-        # hjson is DeepSpeed's own reader, so a file means here what it means there.
+        # DeepSpeed also parses with hjson, so a file means the same to both.
         pairs = hjson.loads(text, object_pairs_hook=_Pairs)
     except ConfigError:
         raise
@@ -86,7 +86,7 @@ def _read_file(path: Path) -> Document:
         raise ConfigError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}). Fix the line.") from None
     except RecursionError:
         raise _too_deep(name) from None
-    except (IndexError, OverflowError, ValueError):  # What hjson raises for an open comment or an absurd number.
+    except (IndexError, OverflowError, ValueError):  # hjson raises these for an unclosed comment or a huge number.
         raise ConfigError(f"{name}: not valid JSON. Look for an unclosed comment or a broken number.") from None
     if not isinstance(pairs, _Pairs) or not text.strip():
         raise ConfigError(f"{name}, line 1: expected one JSON object, in braces.")

@@ -1,4 +1,4 @@
-"""How much memory and traffic each way of training a model takes. The terms follow what the engine allocates."""
+"""Estimates the memory and communication volume of each training setup, following what the engine allocates."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,65 +10,65 @@ from dszero.config.resolve import PERSISTENCE_THRESHOLD, bucket_size
 from dszero_configs.schema import ParallelConfig, PipelineConfig
 
 USABLE = 0.9
-"""The share of a device that tensors may take. The rest is for the CUDA context and fragmentation."""
+"""Fraction of device memory that tensors may use. The rest is for the CUDA context and fragmentation."""
 _FOR_UNKNOWN_ACTIVATIONS = 0.5
 _PIPELINES = (2, 4, 8)
 
 
 @dataclass(frozen=True)
 class Activations:
-    """The peak bytes of one batch's forward and backward."""
+    """Peak activation memory, in bytes, of one batch's forward and backward."""
 
     alone: int
     with_gradients: int
-    """At the moment when they and the gradients so far are most."""
+    """Peak of the activations plus the gradients computed so far."""
     crossing: int = 0
-    """What a block returns."""
+    """Size of the largest block output, which is what crosses a stage boundary."""
     of_backward: int = 0
-    """How much of `alone` comes only with the backward."""
+    """Part of `alone` that is allocated only during the backward."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """What a model needs on one device that has room for everything."""
+    """The memory that a model needs on a single device of unlimited size."""
 
     state: StateBytes
     parameters: int
     largest: int
-    """The elements of the largest parameter."""
+    """Number of elements in the largest parameter."""
     small: int = 0
-    """The elements of the parameters that stage 3 keeps whole."""
+    """Total elements of the small parameters that stage 3 keeps gathered (its persistent parameters)."""
     buffers: int = 0
     activations: dict[bool, Activations] = field(default_factory=dict)
-    """Without and with checkpointing, where known."""
+    """Activation memory, where known, keyed by whether activation checkpointing is on."""
     has_blocks: bool = False
     layers: tuple[int, ...] = ()
-    """The parameters of each layer, if a pipeline can find them."""
+    """Number of parameters in each layer, if the model's pipeline layers can be found."""
     rows: int = 1
     accumulation: int = 1
     is_per_element: bool = True
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
-    """All of the above is then one rank's share of a replica."""
+    """Tensor-, expert- and sequence-parallel sizes. The fields above then describe one rank's share of the model."""
     exchanges: int = 0
-    """How many times that makes a batch send as much as a block returns."""
+    """Number of tensor- or sequence-parallel transfers per batch, each the size of a block's output."""
 
     experts: StateBytes = field(default_factory=lambda: StateBytes(0, 0, 0))
-    """The part of `state` that is a rank's own experts, which fewer ranks shard."""
+    """Part of `state` that belongs to this rank's experts, which ZeRO shards over fewer ranks."""
     routed: int = 0
-    """The bytes that a batch takes to its experts and back, in the forward and the backward."""
+    """Bytes per batch that token dispatch sends to the experts and back, in the forward and the backward."""
     can_be_gathered: bool = True
     elsewhere: int = 0
-    """The elements of other ranks' pieces."""
+    """Number of parameter elements in the shards of other tensor- or expert-parallel ranks."""
 
     @property
     def neighbours(self) -> int:
-        """How many ranks work together. The devices must be a multiple of it."""
+        """Product of the tensor-, expert- and sequence-parallel sizes. The device count must be a multiple of it."""
         return self.parallel.tensor * self.parallel.expert * self.parallel.sequence
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """The bytes that one rank has. `host` is None where it is not known, and then taken to suffice."""
+    """Memory available per rank, in bytes. `host` is None if unknown, and is then assumed to be enough."""
 
     devices: int
     device: int
@@ -90,7 +90,7 @@ class Choice:
         return "nvme" in (self.optimizer, self.parameters)
 
     def arguments(self) -> dict[str, Any]:
-        """For `DSZeroStrategy`. What is left out is as by default, so add `offload.nvme_path` if it `swaps`."""
+        """Returns the non-default arguments for `DSZeroStrategy`. Add `offload.nvme_path` if `swaps` is true."""
         offload = {name: getattr(self, name) for name in ("optimizer", "parameters") if getattr(self, name) != "none"}
         others = {
             "activation_checkpointing": self.activation_checkpointing,
@@ -110,7 +110,7 @@ class Choice:
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """Bytes, for the rank with the most."""
+    """Estimated bytes for one choice, on the rank that needs the most."""
 
     choice: Choice
     weights: int
@@ -119,7 +119,7 @@ class Estimate:
     activations: int
     buffers: int
     device: int
-    """At its peak. That is less than the sum of the above, since activations go as gradients come."""
+    """Peak device memory. It is below the sum of the fields above, since activations are freed as gradients appear."""
     host: int
     disk: int
     communicated: int
@@ -127,7 +127,7 @@ class Estimate:
 
 
 def choices(profile: Profile, devices: int) -> Iterator[Choice]:
-    """From the fastest to the leanest."""
+    """Yields the candidate settings, from the fastest to the one that needs the least memory."""
     return (choice for choice in _all_choices(profile, devices) if choice.stage < 3 or profile.can_be_gathered)
 
 
@@ -154,7 +154,7 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
     places = held.by_place(choice.optimizer, choice.parameters)
     here = places["device"]
     buffers = _buffers(profile, choice, state, machine)
-    # Until `zero_grad`, a step's reduced gradients lie beside the next forward's activations.
+    # Until `zero_grad`, a step's reduced gradients stay in memory along with the next forward's activations.
     is_offloaded = choice.optimizer in ("cpu", "nvme")
     reduced = 0 if is_offloaded else (sharded if choice.stage else state).gradients
     peaks = [activations.alone - activations.of_backward + reduced, activations.alone + reduced * (choice.stage == 3)]
@@ -170,11 +170,11 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
 
     host = places["host"].total
     disk = places["disk"].total
-    if choice.optimizer == "cpu" and _element_size(profile) == 4:  # The masters, which on a device are the weights.
+    if choice.optimizer == "cpu" and _element_size(profile) == 4:  # On-device fp32 training has no separate masters.
         host += held.gradients
     if choice.optimizer == "nvme" and _element_size(profile) == 4:
         disk += held.gradients
-    if is_offloaded and choice.stage < 3:  # Its gradients are fp32, and it stages the new weights.
+    if is_offloaded and choice.stage < 3:  # The host keeps fp32 gradients and a staging copy of the new weights.
         host += held.gradients * 4 // _element_size(profile)
     within_layers = (profile.exchanges * activations.crossing + profile.routed) * profile.accumulation
     communicated = within_layers * (profile.neighbours - 1) // profile.neighbours
@@ -207,23 +207,23 @@ def _of_the_largest_stage(profile: Profile, whole: Activations, stages: int) -> 
     bounds = stage_bounds(pipeline, profile.layers)
     share = max(sum(profile.layers[bounds[n] : bounds[n + 1]]) for n in range(stages)) / profile.parameters
     state = StateBytes(*(int(size * share) for size in vars(profile.state).values()))
-    # The first stage has as many micro-batches under way as there are stages, each with its share of the layers.
+    # The first stage has as many micro-batches in flight as there are stages, each over its share of the layers.
     alone = whole.alone // micro_batch_count(pipeline, profile.rows)
     return state, Activations(alone, alone + state.gradients, whole.crossing)
 
 
 def _buffers(profile: Profile, choice: Choice, state: StateBytes, machine: Machine) -> int:
-    """The module's own, the buckets of a reduction, and at stage 3 the weights that are whole for the moment."""
+    """Returns the bytes of the module's buffers, the reduce buckets and, at stage 3, the gathered weights."""
     bucket = bucket_size(profile.parameters + profile.elsewhere)
     elements = (bucket + max(bucket, profile.largest)) * bool(state.gradients)
     if choice.stage == 3:
-        copies = 1 if machine.is_host_the_device else 3  # A device gathers flat, copies, and prefetches the next.
+        copies = 1 if machine.is_host_the_device else 3  # A GPU has a flat gather buffer, a copy and a prefetch.
         elements += profile.small + 2 * bucket + copies * profile.largest * (profile.largest > PERSISTENCE_THRESHOLD)
     return profile.buffers + elements * _element_size(profile)
 
 
 def _traffic(profile: Profile, choice: Choice, state: StateBytes, dp_ranks: int) -> int:
-    """What a rank sends in a step, if collectives run in a ring. Stages 1 and 2 all-reduce their buckets."""
+    """Returns the bytes a rank sends per step with ring collectives. Stages 1 and 2 all-reduce their buckets."""
     gradients = state.gradients
     backwards = profile.accumulation
     whole = [2 * gradients, 3 * gradients, (2 * backwards + 1) * gradients, backwards * (gradients + 2 * state.weights)]

@@ -1,6 +1,6 @@
-"""Every key of DeepSpeed's config: the values it takes and the stages it acts at, or why it is refused.
+"""Lists every DeepSpeed config key, with its valid values and the stages it applies to, or why it is rejected.
 
-DeepSpeed passes over misspelt keys and keys of another stage without a word, so we keep this table.
+DeepSpeed silently ignores misspelt keys and keys for another stage, so we check against this table.
 """
 
 import math
@@ -13,7 +13,7 @@ from dszero.errors import raise_problems
 
 @dataclass(frozen=True)
 class Kind:
-    """A set of values, and its name in a message."""
+    """A set of valid values, with its description for error messages."""
 
     name: str
     accepts: Callable[[Any], bool]
@@ -30,7 +30,7 @@ def whole(least: int, most: float = math.inf) -> Kind:
 
 
 def integer(least: int, most: float = math.inf) -> Kind:
-    """For an argument that is used as it is. `whole` also takes a file's `5e8`, and converts it."""
+    """Accepts only `int`, for an argument that is used unconverted. `whole` also accepts and converts `5e8`."""
     kind = whole(least, most)
     return Kind(kind.name, lambda value: type(value) is int and kind.accepts(value))
 
@@ -51,7 +51,7 @@ EVEN = Kind("an even number from 2", lambda value: whole(2).accepts(value) and v
 
 
 def require(prefix: str, **settings: tuple[Any, Kind]) -> None:
-    """Raise unless each setting's value is of its kind."""
+    """Raises a `ConfigError` unless each setting's `Kind` accepts its value."""
     raise_problems(
         f"{prefix}{name}: {value!r} is not valid. Set it to {kind.name}."
         for name, (value, kind) in settings.items()
@@ -61,18 +61,18 @@ def require(prefix: str, **settings: tuple[Any, Kind]) -> None:
 
 @dataclass(frozen=True)
 class Key:
-    """A setting that takes effect at `stages`. At the others it may only hold `idle`, which asks for nothing."""
+    """A setting that takes effect at `stages`. At other stages it may only have the no-op value `idle`."""
 
     kind: Kind
     stages: tuple[int, ...] = (0, 1, 2, 3)
     idle: Any = None
     auto: bool = False
-    """Whether "auto" has a source."""
+    """Whether dszero can fill in "auto" for this key."""
 
 
 @dataclass(frozen=True)
 class Refused:
-    """A setting that cannot take effect. It may stay in a file while it holds one of the `idle` values."""
+    """An unsupported setting. It may stay in a file as long as it has one of the no-op values in `idle`."""
 
     reason: str
     idle: tuple[Any, ...] = (False,)
@@ -130,7 +130,7 @@ _ZERO: dict[str, Any] = {
     "stage3_module_granularity_threshold": Key(whole(0), _ZERO3, 0),
     "stage3_use_all_reduce_for_fetch_params": Key(FLAG, _ZERO3, False),
     "stage3_allgather_sequential": Key(FLAG, _ZERO3, False),
-    # Both values hold at every stage: a checkpoint always has the module's weights, whole or in slices.
+    # Either value is fine at any stage: a checkpoint always has the module's weights, full or sharded.
     "stage3_gather_16bit_weights_on_model_save": Key(FLAG, auto=True),
     "memory_efficient_linear": Key(FLAG, _ZERO3, True),
     "log_trace_cache_warnings": Key(FLAG, _ZERO3, False),

@@ -1,4 +1,4 @@
-"""How many bytes of model state a run holds."""
+"""Counts, parses and formats the bytes of model state."""
 
 import math
 import operator
@@ -31,7 +31,7 @@ class StateBytes:
         return StateBytes(*map(operator.sub, astuple(self), astuple(other)))
 
     def by_place(self, optimizer: str, parameters: str) -> dict[str, "StateBytes"]:
-        """On the "device", the "host" and the "disk", under these offload settings."""
+        """Splits the state among "device", "host" and "disk", under these offload settings."""
         place = {"cpu": "host", "nvme": "disk"}
         locations = {
             "weights": place.get(parameters, "device"),
@@ -44,7 +44,7 @@ class StateBytes:
         }
 
     def on_a_rank(self, stage: int, ranks: int) -> "StateBytes":
-        """Each stage shards one more kind."""
+        """Returns the per-rank bytes at a ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also weights."""
         return StateBytes(
             weights=self.weights // (ranks if stage >= 3 else 1),
             gradients=self.gradients // (ranks if stage >= 2 else 1),
@@ -53,7 +53,7 @@ class StateBytes:
 
 
 def parse_bytes(value: Any) -> int | None:
-    """From a number, or from text such as "60GiB" or "1.5 TB". None for anything else."""
+    """Parses a number or text such as "60GiB" or "1.5 TB" into bytes. Returns None for anything else."""
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         return int(float(match[1]) * _UNITS[(match[2] or "").lower()])
     return int(value) if type(value) in (int, float) and 0 <= value < math.inf else None

@@ -1,4 +1,4 @@
-"""The estimates for one model on one machine, as a table or as data."""
+"""The memory estimates for one model on one machine, shown as a table or as a dict."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,18 +19,18 @@ class MemoryPlan:
     machine: Machine
     notes: tuple[str, ...] = ()
     adapt: Callable[[Choice], Choice | None] = lambda choice: choice
-    """Gives a choice the settings that are fixed, or rules it out."""
+    """Function that applies the user's fixed settings to a choice, or returns None to rule it out."""
     nvme_path: str | None = None
 
     @property
     def candidates(self) -> list[Estimate]:
-        """From the fastest to the leanest."""
+        """The estimates, from the fastest choice to the one that needs the least memory."""
         allowed = dict.fromkeys(filter(None, map(self.adapt, choices(self.profile, self.machine.devices))))
         return [estimate(self.profile, choice, self.machine) for choice in allowed]
 
     @property
     def best(self) -> Estimate | None:
-        """The first that fits."""
+        """The fastest candidate that fits, if any."""
         return next((each for each in self.candidates if each.fits), None)
 
     def require_best(self) -> Estimate:
@@ -59,7 +59,7 @@ class MemoryPlan:
         return f"No number of them would: a rank needs {', '.join(needs)}. Use a smaller batch, or larger devices."
 
     def _overrides(self, choice: Choice) -> list[str]:
-        """A folder must be given if, and only if, it is used. Hydra takes ??? for a value that is still to be set."""
+        """Returns the Hydra overrides. `nvme_path` must be set exactly when used, and ??? marks it as required."""
         needs_change = choice.swaps != bool(self.nvme_path)
         return [
             *choice.overrides(),

@@ -1,4 +1,4 @@
-"""The arithmetic of a pipeline: where its layers and its batches are cut."""
+"""Pipeline arithmetic: stage boundaries, micro-batch boundaries and the bubble."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ _MICRO_BATCHES_PER_STAGE = 4
 
 
 def stage_bounds(pipeline: PipelineConfig, sizes: Sequence[int]) -> list[int]:
-    """The index of each stage's first layer, and then the number of layers. `sizes` are the layers' parameters."""
+    """Returns each stage's first layer index, then the layer count. `sizes` holds each layer's parameter count."""
     stages = pipeline.stages
     count = len(sizes)
     if stages > count:
@@ -32,7 +32,7 @@ def even_bounds(count: int, parts: int) -> list[int]:
 
 
 def _balanced_bounds(sizes: Sequence[int], stages: int) -> list[int]:
-    """The largest stage is as small as it can be, and the others are as even as that allows."""
+    """Returns the boundaries that minimize the largest stage, with the other stages as even as that allows."""
     before = [0, *itertools.accumulate(sizes)]
 
     def best(cost_of: Callable[[int, int], int], limit: float) -> tuple[int, list[int]]:
@@ -56,5 +56,5 @@ def micro_batch_count(pipeline: PipelineConfig, rows: int | None) -> int:
 
 
 def bubble(stages: int, micro_batches: int) -> float:
-    """The share of a step for which a stage waits, if all stages are equally fast."""
+    """Returns the fraction of a step that a stage spends idle, if all stages are equally fast."""
     return (stages - 1) / (micro_batches + stages - 1)

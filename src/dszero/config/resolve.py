@@ -1,4 +1,4 @@
-"""Settings, and facts about the run, become DeepSpeed's dict."""
+"""Builds the DeepSpeed config from the settings and the facts about the run."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,35 +13,35 @@ PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
 PERSISTENCE_THRESHOLD = 100_000
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
 
-# The Trainer, the loader and dszero carry these out, so the engine does not get the user's values.
+# The Trainer, the loader and dszero implement these, so the engine does not get the user's values.
 _NOT_FOR_THE_ENGINE = ("optimizer.", "scheduler.", "data_types.", "gradient_clipping", "gradient_accumulation_steps")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Facts:
-    """What the Trainer, the loader and the model say about a run."""
+    """Properties of a run that come from the Trainer, the data loader and the model."""
 
     ranks: int = 1
-    """How many ranks have batches of their own: all of them, or one for each replica of a pipeline."""
+    """Number of data-parallel ranks, that is, ranks that get distinct batches."""
     sequence: int = 1
-    """How many ranks share each of those batches, and are data-parallel to the engine all the same."""
+    """Number of sequence-parallel ranks that share each batch. The engine treats them as data-parallel."""
     device: str = "cpu"
     precision: str = "32-true"
     dtype: str = "fp32"
-    """The type of the weights that train: fp32, bf16 or fp16."""
+    """The dtype of the trainable weights: fp32, bf16 or fp16."""
     parameters: int = 0
     largest: int = 0
-    """The most elements that stage 3 gathers for one module."""
+    """Largest number of elements that stage 3 all-gathers for one module."""
     training: bool = True
     accumulation: int = 1
     clip_value: float = 0.0
     clip_algorithm: str = "norm"
     batch_size: int | None = None
-    """A rank's batch, where the loader tells it."""
+    """Per-rank batch size, if the loader reports one."""
 
 
 def conflicts(settings: Settings, facts: Facts) -> Iterator[str]:
-    """Where the DeepSpeed settings say something else than the Trainer or the loader, which own these matters."""
+    """Yields the DeepSpeed settings that contradict the Trainer or the data loader, which own those values."""
     document = settings.deepspeed
     if facts.precision not in PRECISIONS:
         yield f"precision={facts.precision!r} is not supported. Use one of {', '.join(PRECISIONS)}."
@@ -83,7 +83,7 @@ def _conflict(document: Document, path: str, owner: str, fix: str) -> str:
 
 
 def batch_entries(facts: Facts) -> dict[str, int]:
-    """DeepSpeed insists on a batch size, but only counts samples with it."""
+    """Returns the batch-size keys, which DeepSpeed requires but uses only to count samples."""
     size = facts.batch_size or 1
     return {
         "train_batch_size": size * facts.ranks * facts.sequence * facts.accumulation,
@@ -93,12 +93,12 @@ def batch_entries(facts: Facts) -> dict[str, int]:
 
 
 def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
-    """The dict for `deepspeed.initialize`: defaults that suit the model, under the user's own values."""
+    """Returns the config for `deepspeed.initialize`: defaults sized for the model, overridden by the user's values."""
     # Stage 1 needs an optimizer, and a pipeline needs an engine to evaluate.
     stage = 0 if settings.is_pipelined and not facts.training else settings.stage
     config: dict[str, Any] = {"zero_optimization": _zero_defaults(stage, facts.parameters)}
     config["zero_optimization"].update(_device_defaults(stage, settings, facts))
-    if stage in (1, 2):  # GEMMs are slow on unaligned weights, and compiled kernels count on the alignment.
+    if stage in (1, 2):  # GEMMs are slow on unaligned weights, and compiled kernels assume alignment.
         config["zero_optimization"]["parameter_alignment"] = True
     if settings.compile.method == "deepcompile" and facts.training:
         config["compile"] = {"deepcompile": True}
@@ -116,9 +116,9 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
     # DeepSpeed clips at 1.0 when this key is absent. We clip on the shards instead.
     config["gradient_clipping"] = 0.0
     config["zero_allow_untested_optimizer"] = True
-    # The throughput timer would wait for the device twice a step.
+    # The throughput timer would synchronize the device twice per step.
     config["timers"] = {"throughput": {"enabled": False}}
-    # Lightning has cast the module, so the engine may not hold a part of it in fp32.
+    # Lightning has already cast the module, so the engine must not keep part of it in fp32.
     config["data_types"] = {"keep_in_fp32_modules": []}
     config.setdefault("communication_data_type", facts.dtype)
     for section in ("fp16", "bf16"):
@@ -128,7 +128,7 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
 
 
 def _set_offload(config: dict[str, Any], settings: Settings, facts: Facts) -> None:
-    """To DeepSpeed, what lies on disk is on the host: dszero backs those tensors with files."""
+    """Sets the offload sections. DeepSpeed is told "cpu" for NVMe too: dszero backs those tensors with files."""
     zero = config["zero_optimization"]
     offload = settings.offload
     places = {"offload_optimizer": offload.optimizer if facts.training else "none", "offload_param": offload.parameters}
@@ -142,7 +142,7 @@ def _set_offload(config: dict[str, Any], settings: Settings, facts: Facts) -> No
 
 
 def bucket_size(parameters: int) -> int:
-    """DeepSpeed's own sizes suit billions of parameters; in a smaller model the buckets would outweigh the weights."""
+    """Scales the bucket to the model. DeepSpeed's defaults would exceed the weights of a small model."""
     return min(max(parameters // 32, 2**16), 2**26) // 2 * 2
 
 
@@ -166,10 +166,10 @@ def _zero_defaults(stage: int, parameters: int) -> dict[str, Any]:
 def _device_defaults(stage: int, settings: Settings, facts: Facts) -> dict[str, Any]:
     if settings.compile.method == "deepcompile":
         return {}
-    if facts.device == "cpu":  # There a copy costs as much as the transfer, and a further collective little.
+    if facts.device == "cpu":  # On CPU a copy costs as much as the transfer, and extra collectives are cheap.
         return {"stage3_allgather_sequential": True, "contiguous_gradients": False} if stage == 3 else {}
-    if stage == 3:  # It overlaps by default, and prefetches only while fewer elements than this are whole.
+    if stage == 3:  # Stage 3 overlaps by default, and prefetches only while fewer elements than this are gathered.
         return {"stage3_max_live_parameters": facts.largest + 2 * bucket_size(facts.parameters)}
-    # Stage 1 reduces only once in a window.
+    # Stage 1 reduces only once per optimizer step, so it does not overlap.
     overlaps = stage == 2 and facts.ranks * facts.sequence > 1 and not settings.is_offloaded
     return {"overlap_comm": True} if overlaps else {}

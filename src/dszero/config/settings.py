@@ -1,4 +1,4 @@
-"""Checks the strategy's arguments, and brings them into plain form."""
+"""Validates and normalizes the strategy's arguments."""
 
 import dataclasses
 import math
@@ -22,11 +22,11 @@ DEFAULT_PIPELINE_STAGE = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The strategy's arguments, checked, in plain form."""
+    """The strategy's arguments, validated and normalized."""
 
     stage: int
     is_auto: bool
-    """Whether each run chooses the stage, offload and activation checkpointing. Until then, `stage` is the leanest."""
+    """Whether each run picks the stage, offload and activation checkpointing. Until then, `stage` is the highest."""
     offload: OffloadConfig
     pipeline: PipelineConfig
     parallel: ParallelConfig
@@ -45,12 +45,12 @@ class Settings:
 
     @property
     def gathers_weights(self) -> bool:
-        """Whether the engine gathers each weight for its use, as ZeRO-3 does."""
+        """Whether the engine all-gathers each weight before use, as ZeRO-3 does."""
         return self.stage == 3
 
     @property
     def shards_weights(self) -> bool:
-        """Whether a rank lacks some weights between steps."""
+        """Whether a rank holds only part of the weights between steps."""
         return self.gathers_weights or self.is_pipelined or self.parallel.tensor * self.parallel.expert > 1
 
     @property
@@ -59,12 +59,12 @@ class Settings:
 
     @property
     def is_offloaded(self) -> bool:
-        """Whether any state lies off the device for good."""
+        """Whether any state is permanently offloaded from the device."""
         return self.offload.optimizer in ("cpu", "nvme") or self.offload.parameters != "none"
 
     @property
     def sharding(self) -> str:
-        """The setting that shards the model, for a message."""
+        """The setting that shards the model, as error messages show it."""
         for axis in ("tensor", "expert"):
             if (size := getattr(self.parallel, axis)) > 1:
                 return f"parallel.{axis}={size}"
@@ -140,9 +140,9 @@ _NOT_SETTINGS = {
 
 
 def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()) -> Settings:
-    """Check the strategy's arguments, and raise one `ConfigError` for everything that is wrong with them.
+    """Validates the strategy's arguments, and raises one `ConfigError` that lists every problem.
 
-    `other_names` are further arguments of the strategy, which serve as suggestions for a misspelt one.
+    `other_names` are the strategy's remaining arguments, used as suggestions for a misspelt name.
     """
     problems: list[str] = []
     given = dict(arguments)
@@ -214,7 +214,7 @@ def _section(name: str, value: Any) -> dict[str, Any]:
 
 
 def _take_offload_sections(offload: OffloadConfig, document: Document) -> Iterator[str]:
-    """A DeepSpeed config may say the same in its own words."""
+    """Copies a DeepSpeed config's offload sections into `offload`, and yields any conflicts between the two."""
     for section, name in (("offload_optimizer", "optimizer"), ("offload_param", "parameters")):
         path = f"zero_optimization.{section}"
         device = document.get(f"{path}.device", "none")
@@ -232,7 +232,7 @@ def _take_offload_sections(offload: OffloadConfig, document: Document) -> Iterat
 
 
 def _listed(value: Any) -> Any:
-    """A tuple or a set as a list, with each class in it by its name."""
+    """Converts a tuple or set to a list, and replaces each class by its name."""
     if isinstance(value, type):
         return value.__name__
     return [_listed(item) for item in value] if isinstance(value, list | tuple | set) else value

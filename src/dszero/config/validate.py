@@ -1,4 +1,4 @@
-"""Holds the user's DeepSpeed settings against the table of keys."""
+"""Validates the user's DeepSpeed settings against the key table in `keys.py`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ AUTO = "auto"
 
 
 def document_problems(document: Document, stage: int | None) -> Iterator[str]:
-    """What is wrong with the document on any Trainer. `stage` is None where the stage itself is wrong."""
+    """Yields the problems that do not depend on the Trainer. `stage` is None if it is invalid or still "auto"."""
     for path, value, rule in entries(document.values):
         if cause := _cause(path, value, rule, stage):
             yield f"{document.where(path)}: {cause}"
@@ -23,7 +23,7 @@ def document_problems(document: Document, stage: int | None) -> Iterator[str]:
 
 
 def entries(values: dict[str, Any], rules: dict[str, Any] = KEYS, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each setting's path, value and rule. The rule of an unknown key is None."""
+    """Yields each setting's path, value and rule. The rule of an unknown key is None."""
     for key, value in values.items():
         rule = rules.get(key)
         if isinstance(rule, dict) and isinstance(value, dict):

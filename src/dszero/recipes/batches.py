@@ -10,12 +10,12 @@ from torch import Tensor
 
 
 def run_seed() -> int:
-    """As `seed_everything` has set it."""
+    """Returns the seed that `seed_everything` has set."""
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
 class ShuffledBatches:
-    """This replica's batches of `rows`. Which comes next follows from the seed and the Trainer's count of batches."""
+    """Yields this data-parallel rank's batches of `rows`, determined by the seed and the Trainer's batch count."""
 
     def __init__(self, rows: Tensor, batch_size: int, trainer: Trainer | None) -> None:
         self.rows = rows
@@ -31,7 +31,7 @@ class ShuffledBatches:
         return math.ceil(self._share / self.batch_size)
 
     def __iter__(self) -> Iterator[Tensor]:
-        """It goes on into the next shuffle, so that any number of batches may count as Lightning's epoch."""
+        """Continues into the next shuffle if needed, so that a Lightning epoch may have any number of batches."""
         order = None
         start = self.state_dict()["served"]
         for served in range(start, start + len(self)):
@@ -45,11 +45,11 @@ class ShuffledBatches:
         return order[(torch.arange(self._share) * self._dp_size + self._dp_rank) % len(order)]
 
     def example_batch(self) -> Tensor:
-        """For `stage="auto"`."""
+        """Returns a batch for `stage="auto"` to profile."""
         return self.rows[: self.batch_size]
 
     def state_dict(self) -> dict[str, int]:
         return {"served": self._trainer.fit_loop.total_batch_idx + 1 if self._trainer else 0}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """The count comes back with the Trainer. Lightning skips this once `estimated_stepping_batches` is read."""
+        """Does nothing: the Trainer restores the count. Lightning skips this after `estimated_stepping_batches`."""

@@ -1,4 +1,4 @@
-"""A small GPT on bytes, which needs no download."""
+"""A small byte-level GPT, which needs no download."""
 
 import torch
 import torch.nn.functional as F

@@ -14,7 +14,7 @@ from dszero.recipes.language_model import LanguageModel
 
 
 class HuggingFaceModel(LanguageModel):
-    """`name` is a model on the Hugging Face Hub, or a folder."""
+    """Fine-tunes the model `name`, which is a Hugging Face Hub ID or a local folder."""
 
     def __init__(self, name: str, lr: float = 5e-5, weight_decay: float = 0.01) -> None:
         super().__init__(lr, weight_decay)
@@ -25,7 +25,7 @@ class HuggingFaceModel(LanguageModel):
 
     @override
     def configure_model(self) -> None:
-        """Here, no rank holds all of a model that is to be sharded."""
+        """Loads the model in this hook, so that no rank holds all of a model that will be sharded."""
         if not hasattr(self, "model"):
             self.model = self._load("AutoModelForCausalLM", dtype=torch.float32).train()
 

@@ -1,4 +1,4 @@
-"""What the recipes' models share: the loss, the optimizer and sampling."""
+"""The base class of the recipes' models, with the loss, the optimizer and sampling."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ class LanguageModel(LightningModule, ABC):
     """Predicts each token of a batch from those before it. `forward` gives the logits."""
 
     context: int
-    """The most tokens that the model takes at once."""
+    """Maximum sequence length, in tokens."""
 
     def __init__(self, lr: float, weight_decay: float) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class LanguageModel(LightningModule, ABC):
 
     @override
     def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
-        """So that a resumed run drops out what the unbroken one would."""
+        """Reseeds for each batch, so that a resumed run has the same dropout masks as an uninterrupted one."""
         replica = (self.trainer.distributed_sampler_kwargs or {}).get("rank", 0)
         torch.manual_seed(hash((run_seed(), replica, self.trainer.fit_loop.total_batch_idx)))
 
@@ -62,7 +62,7 @@ class LanguageModel(LightningModule, ABC):
         steps = self.trainer.estimated_stepping_batches
 
         def rate(step: int) -> float:
-            """A warm-up over the first twentieth, then a cosine down to a tenth."""
+            """Returns the LR factor: linear warm-up over the first 5% of steps, then cosine decay to 10%."""
             if not 0 < steps < math.inf:
                 return 1.0
             return min((step + 1) / (steps / 20), 0.55 + 0.45 * math.cos(math.pi * step / steps))
@@ -71,7 +71,7 @@ class LanguageModel(LightningModule, ABC):
 
     @torch.no_grad()
     def sample(self, prompt: str, tokens: int, temperature: float = 0.7) -> str:
-        """`prompt`, and the model's continuation of it."""
+        """Returns `prompt` followed by the model's continuation of it."""
         self.eval()
         text = self.encode(prompt or "\n")
         for _ in range(tokens):

@@ -1,4 +1,4 @@
-"""One text, cut into windows of tokens."""
+"""A data module that splits one text into windows of tokens."""
 
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -22,7 +22,7 @@ _SHARE = Kind("a number between 0 and 1", lambda value: isinstance(value, float)
 class TextData(LightningDataModule):
     """Trains on the start of a UTF-8 file, and validates on its end. Without `path`, the text is Python's own help.
 
-    A batch holds `length + 1` tokens a row. They are those of the module's `encode`, or bytes if it has none.
+    Each row of a batch has `length + 1` tokens. They come from the module's `encode`, or are bytes if it has none.
     """
 
     def __init__(
@@ -64,7 +64,7 @@ class TextData(LightningDataModule):
         return DataLoader(self._windows(self._parts[1], overlap=1), self.batch_size)
 
     def example_batch(self) -> Tensor:
-        """For `dszero plan`, which then needs no tokenizer."""
+        """Returns a dummy batch, so that `dszero plan` needs no tokenizer."""
         return torch.zeros(self.batch_size, self.length + 1, dtype=torch.int64)
 
     def _windows(self, tokens: Tensor, overlap: int) -> Any:

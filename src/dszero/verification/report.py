@@ -1,17 +1,17 @@
-"""What `dszero.verify` has found."""
+"""The result of `dszero.verify`."""
 
 from dataclasses import dataclass
 
 
 def limit_for(quantity: str, tolerance: float) -> float:
-    """An update is small beside its weight, so rounding takes a larger share of it."""
+    """Returns the error limit. It is looser for updates, which are small relative to the weights' rounding error."""
     return tolerance**0.5 if quantity == "update" else tolerance
 
 
 @dataclass(frozen=True)
 class Difference:
     step: int
-    """Counted from 1. Step 0 is the weights before training."""
+    """Optimizer step, counted from 1. Step 0 is the weights before training."""
     quantity: str
     """One of "batch", "loss", "gradient norm", "weight", "update", "buffer" and "steps"."""
     parameter: str | None
@@ -20,15 +20,15 @@ class Difference:
 
 @dataclass(frozen=True)
 class Verification:
-    """The same on every rank. It is true if the runs agree."""
+    """The comparison's result, which is the same on every rank. It is truthy if the runs agree."""
 
     steps: int
     tolerance: float
     errors: dict[str, float]
-    """The largest error of "loss", "gradient norm", "weight", "update" and "buffer"."""
+    """The largest error in each of "loss", "gradient norm", "weight", "update" and "buffer"."""
     first_difference: Difference | None
     left_out: int
-    """How many weights were not compared, because a gradient of theirs was only rounding noise."""
+    """Number of weight elements that were not compared, because one of their gradients was only rounding noise."""
 
     @property
     def agrees(self) -> bool:

@@ -1,4 +1,4 @@
-"""Callbacks that note one run, and hold a second against it. Each rank keeps its share of a tensor, on the host."""
+"""Callbacks that record one run and compare a second with it. Each rank keeps its shard of a tensor on the host."""
 
 import math
 import zlib
@@ -19,17 +19,17 @@ from dszero.state.gradients import parameters_of
 from dszero.verification.report import Difference, Verification, limit_for
 
 _NOISY = 1e-3
-"""A gradient that two roundings move by this share of itself is noise, which Adam would blow up to a whole step."""
+"""Relative rounding difference above which a gradient is noise, which Adam would amplify to a full-size step."""
 
 Key = tuple[int, str, str | None]
-"""A step, a quantity and a parameter."""
+"""A step, a quantity and a parameter name."""
 
 
 class Trace(Callback):
     needs_whole_gradients = False
 
     def __init__(self, steps: int, seed: int, has_buffers: bool) -> None:
-        """`has_buffers` is false for a pipeline, whose stages do not have each other's."""
+        """Sets up the recording. `has_buffers` is false for a pipeline, where a stage lacks the others' buffers."""
         self._has_buffers = has_buffers
         self.notes: deque[tuple[Key, Any]] = deque()
         self.steps_taken = 0
@@ -45,7 +45,7 @@ class Trace(Callback):
         self._step = 0
         self._note_weights(pl_module, trained=True)
         self._note_weights(pl_module, trained=False)
-        for config in trainer.lr_scheduler_configs:  # It may follow a metric of validation, which is off.
+        for config in trainer.lr_scheduler_configs:  # A scheduler may monitor validation, which is off.
             config.strict = False
 
     @override
@@ -57,7 +57,7 @@ class Trace(Callback):
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         self._step = trainer.global_step + 1
-        # The strategies draw unequally many random numbers as they start.
+        # Reseed, since the two strategies advance the RNG state differently during setup.
         seed_everything((self._seed + trainer.fit_loop.total_batch_idx) % 2**32, workers=True, verbose=False)
         self.note("batch", None, _fingerprints(batch))
 
@@ -89,7 +89,7 @@ class Trace(Callback):
 
 
 class Comparison(Trace):
-    """Of the DDP run, which comes second."""
+    """Compares the DDP run, which comes second, with the recorded dszero run."""
 
     def __init__(self, first: Trace, tolerance: float) -> None:
         super().__init__(first._steps, first._seed, first._has_buffers)
@@ -100,7 +100,7 @@ class Comparison(Trace):
         self._total_norm = 0.0
         self._at_start: dict[str | None, Tensor] = {}
         self._norms: dict[str | None, tuple[float, float, float]] = {}
-        """Of this step: the gap between the runs, how far DDP's weights have moved, and those weights."""
+        """Norms at this step of the difference between the runs, DDP's total weight change, and DDP's weights."""
 
     @override
     def note(self, quantity: str, parameter: str | None, value: Any) -> None:
@@ -134,7 +134,7 @@ class Comparison(Trace):
         return float((gaps / own.abs().clamp(min=1)).max()) if gaps.numel() else 0.0
 
     def _update_error(self) -> tuple[str | None, float]:
-        """Small steps hide below any tolerance on the weights. This is their gap beyond rounding, over their size."""
+        """Returns the weight error beyond rounding, relative to the update size. Weight tolerances hide small steps."""
         norms = self._norms
         self._norms = {}
         gap, moved, size = (math.hypot(*(each[index] for each in norms.values())) for index in range(3))
@@ -143,14 +143,14 @@ class Comparison(Trace):
 
     def _gradient_error(self, name: str | None, other: tuple[float, Tensor], own: tuple[float, Tensor]) -> float:
         if not math.isfinite(self._total_norm) and not math.isfinite(own[0] + other[0]):
-            return 0.0  # An overflow. Whether both runs skip the step shows in the weights.
+            return 0.0  # An overflow. The weights show whether both runs skipped the step.
         gaps = (other[1] - own[1]).abs()
         noisy = (gaps > _NOISY * own[1].abs()) & (gaps <= torch.finfo(torch.float32).eps * self._total_norm)
         self._noisy[name] = noisy | self._noisy.get(name, False)
         return abs(other[0] - own[0]) / self._total_norm
 
     def result(self) -> Verification:
-        """Every rank must call this."""
+        """Combines the errors of all ranks into the result. Every rank must call this."""
         if self._first:
             self._errors.append(Difference(self._first[0][0][0], "steps", None, math.inf))
         largest = dict.fromkeys(("loss", "gradient norm", "weight", "update", "buffer"), 0.0)
@@ -169,7 +169,7 @@ class Comparison(Trace):
         )
 
     def _differences(self) -> Iterator[tuple[tuple[int, int, int], Difference]]:
-        """Within a step, a cause comes before its effects."""
+        """Yields the differences over the limit, with a sort key that puts causes before effects within a step."""
         causes = ["batch", "steps", "loss", "gradient norm", "weight", "update", "buffer"]
         for index, each in enumerate(self._errors):
             if each.error > limit_for(each.quantity, self._tolerance):

@@ -1,4 +1,4 @@
-"""`dszero.verify`."""
+"""Implements `dszero.verify`."""
 
 import copy
 import gc
@@ -86,7 +86,7 @@ def _keeping_the_seed() -> Iterator[None]:
 
 
 class _Reference(DDPStrategy):
-    """DDP on the same ranks. Those of one replica take the same batch, as they do under dszero."""
+    """Runs DDP on the same ranks. Ranks that share a batch under dszero get the same batch here too."""
 
     def __init__(self, like: DSZeroStrategy) -> None:
         super().__init__(

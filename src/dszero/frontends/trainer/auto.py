@@ -1,4 +1,4 @@
-"""`stage="auto"`: the fastest settings that fit, among those that go with the user's own."""
+"""Implements `stage="auto"`: picks the fastest settings that fit in memory and agree with the user's own."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ _HOST = torch.device("cpu")
 
 
 def choose(trainer: Trainer, settings: Settings) -> Settings:
-    """Rank 0 plans for the rank with the least memory. Every rank must call this."""
+    """Chooses the settings on rank 0, for the rank with the least free memory. Every rank must call this."""
     training = trainer.state.fn == TrainerFn.FITTING
     with preserved_rng(_HOST):
         batch = example_batch(trainer.fit_loop._data_source.dataloader()) if training else None
@@ -62,12 +62,12 @@ def note_if_out_of_memory(error: BaseException) -> None:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
         note = "dszero: run `dszero plan` or dszero.plan(module, batch) for settings that fit, or use stage='auto'."
         error.__notes__ = [*getattr(error, "__notes__", ()), note]
-        if sys.version_info < (3, 11):  # It prints no notes.
+        if sys.version_info < (3, 11):  # Python 3.10 does not print exception notes.
             print(note, file=sys.stderr)
 
 
 def example_batch(loaders: Any) -> Any:
-    """A batch like the first, or None where taking one might use it up."""
+    """Returns a batch like the loader's first, or None if fetching one might consume it."""
     if hasattr(loaders, "example_batch"):
         return loaders.example_batch()
     if isinstance(loaders, DataLoader):
@@ -88,7 +88,7 @@ def _machine(trainer: Trainer, settings: Settings) -> Machine:
     weights = [local(owners.stored(param)) for param in trainer.lightning_module.parameters()]
 
     def room(where: torch.device) -> int:
-        """What the weights take now is free for the plan, which counts them."""
+        """Returns the free bytes plus those of the weights, because the plan counts the weights itself."""
         taken = sum(weight.nbytes for weight in weights if weight.device == where)
         return capacity.free_bytes(where) // (sharers if where == _HOST else 1) + taken
 
@@ -100,7 +100,7 @@ def _machine(trainer: Trainer, settings: Settings) -> Machine:
 
 
 def _adapted(choice: Choice, settings: Settings, trainer: Trainer, training: bool) -> Choice | None:
-    """A pipeline changes how the data is dealt out, so only the user chooses one."""
+    """Adapts `choice` to the settings. Only the user may choose a pipeline, since it changes the data sharding."""
     kept = keeping_to(settings, choice)
     if kept is None or kept.stages != settings.pipeline.stages:
         return None

@@ -1,4 +1,4 @@
-"""What is wrong with a run before it starts. Each function yields problems for one `ConfigError`."""
+"""Checks a run before it starts. Each function yields problems, which are raised together as one `ConfigError`."""
 
 from collections.abc import Iterator
 
@@ -67,7 +67,7 @@ def pipeline_problems(trainer: Trainer, backend: str, training: bool) -> Iterato
 
 
 def checkpoint_memory_problems(trainer: Trainer, settings: Settings, state: StateBytes, to_come: int) -> Iterator[str]:
-    """`to_come` is what this rank will still allocate on its device."""
+    """Checks that a full checkpoint fits on rank 0's host, after each rank allocates `to_come` more device bytes."""
     device = trainer.strategy.root_device
     if settings.checkpoint.format == "full" and trainer.is_global_zero and trainer.checkpoint_callbacks:
         copies = settings.checkpoint.async_save

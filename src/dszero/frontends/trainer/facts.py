@@ -1,4 +1,4 @@
-"""Reads the training loop's settings off the Trainer and its loader."""
+"""Reads the training loop's settings from the Trainer and its data loader."""
 
 from typing import Any
 
@@ -26,14 +26,14 @@ class LoopFacts:
         )
 
     def guess_batch_size(self, document: Document) -> None:
-        """Call before the loop has its loader. Only a size in `document` is worth an extra call of the user's hook."""
+        """Estimates the batch size before the loader exists. Calls the user's hook only if `document` sets a size."""
         source = self._trainer.fit_loop._data_source
         is_stated = any(document.get(key, AUTO) != AUTO for key in BATCH_KEYS)
         self.batch_size = batch_size_of(source.dataloader()) if is_stated or not source.is_module() else 1
 
 
 def batch_size_of(loaders: Any) -> int | None:
-    """A rank's batch, if the loaders tell it and agree on it."""
+    """Returns the per-rank batch size, or None unless all loaders report the same one."""
     combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
     sizes = {
         getattr(getattr(loader, "batch_sampler", None), "batch_size", getattr(loader, "batch_size", None))

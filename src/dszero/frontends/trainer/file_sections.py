@@ -1,4 +1,4 @@
-"""Lets the `optimizer` and `scheduler` sections of a DeepSpeed config serve a module that has none."""
+"""Applies a DeepSpeed config's `optimizer` and `scheduler` sections to a module that does not define its own."""
 
 import functools
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from dszero.zero.optim.sections import build_optimizer, build_scheduler
 
 
 def lend_optimizer(module: LightningModule, document: Document) -> None:
-    """Lightning refuses a module without `configure_optimizers` before the strategy is set up."""
+    """Adds a temporary `configure_optimizers`, which Lightning requires before it sets up the strategy."""
     if document.get("optimizer") and not is_overridden("configure_optimizers", module):
         module.configure_optimizers = functools.partial(_from_section, module, document)  # type: ignore[method-assign]
 
@@ -25,7 +25,7 @@ def take_back_optimizer(module: LightningModule) -> None:
 
 
 def set_up_optimizers(trainer: Trainer, document: Document) -> Iterator[str]:
-    """Give the strategy its optimizers and schedulers. Yields what stands in the way."""
+    """Creates the strategy's optimizers and schedulers, and yields any configuration problems."""
     strategy = trainer.strategy
     module = trainer.lightning_module
     if document.get("optimizer") and not _is_lent(module):

@@ -1,4 +1,4 @@
-"""Chooses the launcher, and brings a rank into the job's process group."""
+"""Chooses the launcher and initializes the process group on each rank."""
 
 import atexit
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ def create_launcher(strategy: DDPStrategy, start_method: str) -> Launcher | Fork
 
 @contextmanager
 def joining(strategy: DDPStrategy, timeout: timedelta) -> Iterator[None]:
-    """Surrounds Lightning's own `init_process_group`."""
+    """Wraps Lightning's own call of `init_process_group`."""
     is_ours = not dist.is_initialized()
     if is_ours and (store := agents_store(timeout)):
         rank = strategy.global_rank
@@ -53,16 +53,16 @@ def joining(strategy: DDPStrategy, timeout: timedelta) -> Iterator[None]:
             device_id=None if strategy.root_device.type == "cpu" else strategy.root_device,
         )
     yield
-    if is_ours:  # Before the launcher waits for the other ranks, which may be waiting for this one.
+    if is_ours:  # Leave the group before the launcher waits for the other ranks, which may be waiting for us.
         atexit.unregister(leave_the_ranks)
         atexit.register(leave_the_ranks)
-    # Creating a group takes all ranks, which its first use may not wait for.
+    # Create the groups now: creation is a collective op, and not every rank may reach their first use.
     for purpose in ("decisions", "order", "loop"):
         ranks.host_group(purpose)
 
 
 def require_same_sweep_job() -> None:
-    hydra = HydraJob.current()  # Under torchrun or srun, each rank runs the sweeper for itself.
+    hydra = HydraJob.current()  # Under torchrun or srun, each rank runs its own sweeper.
     jobs = ranks.all_gather_object(tuple(hydra.overrides) if hydra and hydra.is_of_a_sweep else None)
     if len(set(jobs) - {None}) > 1:
         raise ConfigError("--multirun: the sweeper gave each rank another job. Set its seed.")

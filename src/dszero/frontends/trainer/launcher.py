@@ -1,4 +1,4 @@
-"""Starts the other ranks by running the program again, as Lightning does, but one Hydra job at a time."""
+"""Starts the other ranks by re-running the script, as Lightning does, but for one Hydra job at a time."""
 
 import os
 import signal
@@ -81,6 +81,6 @@ def _command(hydra: HydraJob | None, rank: int) -> list[str]:
     if hydra is None:
         return command
     program = command[: len(command) - len(sys.argv[1:])]
-    if program[1] != "-m":  # Hydra may have changed the working folder.
+    if program[1] != "-m":  # Hydra may have changed the working directory.
         program[1] = os.path.join(hydra.started_in, sys.argv[0])  # noqa: PTH118
     return [*program, *hydra.arguments_for(rank)]

@@ -1,4 +1,4 @@
-"""A rank that runs out of training batches first would leave the others waiting for its gradients."""
+"""Checks that all ranks have the same number of training batches. Otherwise the gradient reduction would hang."""
 
 import math
 from typing import Any, NoReturn
@@ -35,12 +35,12 @@ class RequireEqualLoaders(Callback):
 
     @override
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        # Lightning fetches one ahead from a loader that has no length.
+        # Lightning prefetches one batch from a loader that has no length.
         self._require_alike(batch_idx + 1 if trainer.is_last_batch else _MORE)
 
     @override
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A stream may hold less than its length says."""
+        """Compares the final batch counts, since an iterable dataset may be shorter than its reported length."""
         self._require_alike(trainer.fit_loop.epoch_loop.batch_idx + 1, has_ended=True)
 
     def _require_alike(self, count: int, has_ended: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Forks the ranks from a process that has no script to run again, and brings the weights back to it."""
+"""Forks the ranks from a process that has no script to re-run, and copies the trained weights back to it."""
 
 import multiprocessing
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class ForkLauncher(_MultiProcessingLauncher):
                 trainer.strategy.on_exception(error)
                 trainer.strategy.teardown()
                 raise
-            resharding.unshard(module)  # It fits, since the calling process has it whole.
+            resharding.unshard(module)  # This fits in memory, since the parent process has the full model.
             return result
 
         try:
@@ -38,6 +38,6 @@ class ForkLauncher(_MultiProcessingLauncher):
         except Exception:
             if errors.empty():
                 raise
-            raise errors.get() from None  # In place of torch's wrapper, which has it as text.
-        trainer.strategy.connect(module)  # So that the calling process can save the weights.
+            raise errors.get() from None  # torch's wrapper exception has the error only as text.
+        trainer.strategy.connect(module)  # Lets the parent process save the weights.
         return result

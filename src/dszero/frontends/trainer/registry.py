@@ -1,4 +1,4 @@
-"""Makes the strategy's names known to Lightning, which has no entry point for that."""
+"""Registers the strategy's names with Lightning, which has no entry point for strategies."""
 
 import importlib.abc
 import importlib.util
@@ -34,7 +34,7 @@ def register() -> None:
 
 
 def _explain_in(strategies: ModuleType) -> None:
-    """Without this, the Trainer of `pytorch_lightning` says only that the strategy's name is invalid."""
+    """Registers a clear error in `pytorch_lightning`, whose Trainer would only say that the name is invalid."""
     strategies.Strategy.register(DSZeroStrategy)
     for name in _SETTINGS_OF_NAME:
         strategies.StrategyRegistry.register(name, _refuse, override=True)
@@ -45,7 +45,7 @@ def _refuse() -> NoReturn:
 
 
 class _WhenImported(importlib.abc.MetaPathFinder):
-    """Waits for the user's own import, since importing that package too would cost everyone else a second."""
+    """Waits for the user to import `pytorch_lightning`, since importing it here would cost everyone a second."""
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if fullname != _OTHER_REGISTRY:

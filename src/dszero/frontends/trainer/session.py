@@ -1,4 +1,4 @@
-"""One call of `fit`, `validate`, `test` or `predict`: sets up its `Runner`, and reports on it."""
+"""Sets up the `Runner` for one call of `fit`, `validate`, `test` or `predict`, and prints its summary."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -47,7 +47,7 @@ class Session:
         module = trainer.lightning_module
         ranks.raise_together(self._parallel_problems())
         runner.shard(trainer.precision_plugin.convert_module)
-        _update_properties(module, runner.device, None)  # `module.device`, even if the weights are still on the host.
+        _update_properties(module, runner.device, None)  # Sets `module.device`, even with the weights on the host.
         problems = list(checks.trainer_problems(trainer, runner.settings))
         if runner.context.training:
             self.stepper = Stepper(trainer, runner)
@@ -64,8 +64,8 @@ class Session:
         undo.enter_context(replaced(trainer, "_run_stage", self._start_and_run))
 
     def _start_and_run(self) -> Any:
-        """The engine starts after `on_fit_start` and a checkpoint's weights, so that the model summary and resuming
-        callbacks see an ordinary module. Lightning calls no hook between those and the loop's first user code."""
+        """Starts the engine after `on_fit_start` and after a checkpoint's weights load, so that the model summary and
+        resuming callbacks see an ordinary module. Lightning has no hook between those and the loop's user code."""
         self.runner.start()
         return type(self.trainer)._run_stage(self.trainer)
 
@@ -90,7 +90,7 @@ class Session:
         yield from checks.checkpoint_memory_problems(self.trainer, settings, footprint.whole, growth)
 
     def begin_training(self) -> None:
-        """Now that the training loader exists, completes the config and prints the summary."""
+        """Completes the config and prints the summary, once the training loader exists."""
         runner = self.runner
         runner.start()
         self._check_samplers()

@@ -1,4 +1,4 @@
-"""What must hold where several ranks share a batch."""
+"""Checks and metric syncing for runs in which several ranks share a batch (tensor, sequence, pipeline parallelism)."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ def sampler_problems(loaders: list[Any], dims: ParallelDims) -> Iterator[str]:
 
 @contextmanager
 def syncing_metrics(dims: ParallelDims) -> Iterator[None]:
-    """Each rank of a replica has a copy of its metrics, which a sum over all ranks would count again."""
+    """Syncs metrics over the data-parallel group only. Ranks that share a batch would otherwise be counted twice."""
     gather = torchmetrics.metric.gather_all_tensors
 
     def over_data_parallel_ranks(tensor: Tensor, group: Any = None) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""SIGTERM and SLURM's requeue signal only set a flag. The ranks act on it together, at the end of a window."""
+"""Handles SIGTERM and SLURM's requeue signal: they set a flag, and all ranks act on it after an optimizer step."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ _REQUEUE = 2
 
 @contextmanager
 def flagging_signals(trainer: Trainer, heartbeat: Heartbeat) -> Iterator[None]:
-    """Lightning's handlers would communicate and save in mid-step. It still calls those of the user beside ours."""
+    """Replaces Lightning's signal handlers, which would communicate and save mid-step. User handlers still run."""
 
     def flag(request: int) -> None:
         heartbeat.signal = max(heartbeat.signal, request)
@@ -51,7 +51,7 @@ class StopOnSignal(Callback):
         self._has_waited = False
 
     def __reduce__(self) -> Any:
-        """A copy has no run to stop."""
+        """Pickles as a no-op callback, since a copy has no run to stop."""
         return Callback, ()
 
     @override
@@ -64,10 +64,10 @@ class StopOnSignal(Callback):
             return
         loop: Any = trainer.fit_loop
         is_due = trainer.is_last_batch or loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
-        if ranks.any_rank(is_due) and not self._has_waited:  # A resumed run would skip this validation or epoch's end.
+        if ranks.any_rank(is_due) and not self._has_waited:  # Resuming would skip this validation or epoch end.
             self._has_waited = True
         else:
-            # It comes after the callbacks, and the resumed run will not repeat this batch.
+            # Lightning would call this hook after the callbacks, and the resumed run will not repeat this batch.
             call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
             self._save_and_stop(trainer)
 
@@ -78,7 +78,7 @@ class StopOnSignal(Callback):
 
     @override
     def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        """There is nothing to save, and the ranks may not have equally many batches to agree after."""
+        """Stops this rank at once: there is nothing to save, and the ranks may have different batch counts."""
         if self._heartbeat.signal and trainer.state.fn != TrainerFn.FITTING:
             raise Terminated
 
@@ -98,7 +98,7 @@ class StopOnSignal(Callback):
             with all_replaced(callback, save_last=True, save_weights_only=False):
                 callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
             paths.append(callback.last_model_path)
-        if self._request == _REQUEUE:  # A requeued job resumes from here, unless it names a checkpoint.
+        if self._request == _REQUEUE:  # A requeued job resumes from this file, unless it sets `ckpt_path`.
             paths.append(ranks.broadcast_object(trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)))
             trainer.save_checkpoint(paths[-1], weights_only=False)
         trainer.strategy.wait_for_checkpoint()  # type: ignore[attr-defined]

@@ -65,19 +65,19 @@ class Stepper:
         clip_val: float = 0.0,
         gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
     ) -> None:
-        """Stands in for the precision plugin's method of this name."""
+        """Replaces the precision plugin's `clip_gradients`."""
         if clip_val > 0:
             self._clipping = self.runner.clip(
                 optimizer, clip_val, gradient_clip_algorithm == GradClipAlgorithmType.VALUE
             )
 
     def _gathered_for(self, hooks: list[str]) -> AbstractContextManager[None]:
-        # The weights too: torch refuses `p.grad = ...` on a partitioned parameter, and `p.norm()` would be 0.
+        # Gather the weights too: torch rejects `p.grad = ...` on a partitioned parameter, and `p.norm()` would be 0.
         return self.view.gathered([], list(self.module.parameters()), grads=True) if hooks else nullcontext()
 
 
 def _calling(reduced: Callable[[Callable[[], None]], None], loss: Tensor) -> Tensor:
-    """`loss`, whose backward goes through `reduced`, so that the user's next line already sees complete gradients."""
+    """Wraps `loss` so that its backward runs through `reduced`, and the user's next line sees reduced gradients."""
 
     class Loss(Tensor):
         @classmethod
@@ -101,7 +101,7 @@ def _loss_scale(plugin: Precision, settings: Settings, trainer: Trainer) -> Loss
 
 
 def _overriders(trainer: Trainer, hooks: tuple[str, ...]) -> list[str]:
-    """The user's hooks among `hooks`, apart from those of a class that says that it works on shards."""
+    """Returns the user's overrides of `hooks`, except in classes that set `needs_whole_gradients = False`."""
     owners = [(trainer.lightning_module, LightningModule), *((each, Callback) for each in trainer.callbacks)]  # type: ignore[attr-defined]
     return [
         f"{type(owner).__name__}.{hook}"

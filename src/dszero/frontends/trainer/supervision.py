@@ -1,4 +1,4 @@
-"""Ends a call of the Trainer on all ranks together, after a failure, a signal or unequal loaders."""
+"""Stops a Trainer call on all ranks together after a failure, a signal, or loaders of unequal length."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +25,7 @@ class TrainerSupervision:
             return self._supervision.run(call)
 
     def require_no_new_weights(self) -> None:
-        """For forked ranks, whose weights return to the parent's module."""
+        """Checks that forked ranks built no new parameters, since their weights return to the parent's module."""
         if built := self._parameter_names() ^ self._names_at_launch:
             raise ConfigError(
                 f"start_method='fork' cannot return weights that only the ranks have built: {some(sorted(built))}. "
@@ -33,7 +33,7 @@ class TrainerSupervision:
             )
 
     def add_callbacks(self) -> None:
-        """Lightning tells a strategy too little about the loop."""
+        """Adds dszero's own callbacks, since a strategy's hooks do not expose enough of the loop."""
         self._trainer.callbacks = [RequireEqualLoaders(), *self._trainer.callbacks, StopOnSignal(self.heartbeat)]
 
     def remove_callbacks(self) -> None:
@@ -41,7 +41,7 @@ class TrainerSupervision:
         self._trainer.callbacks = [each for each in self._trainer.callbacks if not isinstance(each, ours)]
 
     def require_all_ranks(self) -> None:
-        """For a save in `on_exception`."""
+        """Raises if not all ranks hit the error, since a save in `on_exception` needs every rank."""
         if self._supervision.is_alone:
             raise CheckpointError("Cannot save after this error, since the other ranks have not met it too.")
 

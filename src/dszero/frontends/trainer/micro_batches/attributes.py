@@ -1,4 +1,4 @@
-"""Notices and undoes what a pass through the step does to the module's own attributes."""
+"""Detects and undoes the changes that a pass through the step makes to the module's attributes."""
 
 from collections.abc import Iterable
 from numbers import Real
@@ -11,7 +11,7 @@ _MOST_COPIED = 2**16
 
 
 class Snapshot:
-    """Of numbers, tensors and the lengths of lists."""
+    """Records a module's number and tensor attributes, and the lengths of its lists."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -25,7 +25,7 @@ class Snapshot:
         self._lists = [(value, len(value)) for value in vars(module).values() if type(value) is list]
 
     def changed(self) -> list[str]:
-        """The numbers and tensors that are no longer as they were, and those that are new."""
+        """Returns the names of the number and tensor attributes that were changed or added since the snapshot."""
         now = marks(self._module)
         own = _own(self._module)
         return [name for name in now if now[name] != self._marks.get(name) and isinstance(own[name], Real | Tensor)]
@@ -34,7 +34,7 @@ class Snapshot:
         for name in names:
             if name in self._values:
                 setattr(self._module, name, self._values[name])
-            elif hasattr(type(self._module), name):  # It began as the class's.
+            elif hasattr(type(self._module), name):  # It was a class attribute originally.
                 vars(self._module).pop(name, None)
             if name in self._copies:
                 self._values[name].data.copy_(self._copies[name])  # type: ignore[union-attr]
@@ -45,7 +45,7 @@ class Snapshot:
 
 
 def marks(module: nn.Module) -> dict[str, Any]:
-    """One changes when its attribute is set, appended to, or edited in place."""
+    """Returns a marker per attribute, which changes when the attribute is set, appended to, or edited in place."""
 
     def mark(value: Any, depth: int = 0) -> Any:
         if isinstance(value, Tensor):

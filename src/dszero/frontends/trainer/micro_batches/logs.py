@@ -1,4 +1,4 @@
-"""Collects a step's `self.log` calls and repeats each once, on every stage."""
+"""Collects a step's `self.log` calls over the micro-batches, and replays each call once on every pipeline stage."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from dszero.utils.batches import merge
 
 _SIGNATURE = inspect.signature(LightningModule.log)
 Key = tuple[str, int]
-"""A name, and how often the step has logged it before."""
+"""A logged name, and the number of times the step has already logged it."""
 
 
 @dataclass
@@ -24,13 +24,13 @@ class Entry:
     options: dict[str, Any]
     value: Any = None
     metric: str | None = None
-    """The metric that was itself logged."""
+    """Name of the `Metric`, if the metric object itself was logged."""
     origin: str | None = None
-    """Where the value comes from, if this stage had a placeholder for it."""
+    """Origin of the value, if this stage only had a placeholder for it."""
 
 
 class Logs:
-    """Of one pass through the step."""
+    """Records the `self.log` calls of one pass through the step."""
 
     def __init__(self, metrics: Metrics, prepare: Callable[[Any], Any]) -> None:
         self._metrics = metrics
@@ -60,7 +60,7 @@ class Logs:
 
 
 def merge_logs(passes: Sequence[Logs], weights: Sequence[float], reduction: str | None = None) -> dict[Key, Entry]:
-    """Each value reduced over the micro-batches as Lightning reduces it over batches, unless `reduction` is given."""
+    """Reduces each value over the micro-batches by `reduction`, or by default as Lightning reduces over batches."""
     merged = {}
     for key in dict.fromkeys(key for logs in passes for key in logs.entries):
         having = [
@@ -79,7 +79,7 @@ def merge_logs(passes: Sequence[Logs], weights: Sequence[float], reduction: str 
 
 
 def repeat_logs(module: LightningModule, metrics: Metrics, of_stages: Sequence[Mapping[Key, Entry]]) -> None:
-    """A value is that of the last stage that had one."""
+    """Replays the logs on this rank. Each value comes from the last stage that computed it."""
     entries: dict[Key, Entry] = {}
     for own in of_stages:
         entries.update({key: entry for key, entry in own.items() if entry.origin is None or key not in entries})

@@ -1,4 +1,4 @@
-"""Keeps torchmetrics right on every stage, though only the last one sees predictions."""
+"""Keeps torchmetrics state correct on every pipeline stage, although only the last stage sees predictions."""
 
 import copy
 import functools
@@ -21,19 +21,19 @@ from dszero.utils.patching import replaced
 
 Changes = dict[str, dict[str, Any]]
 Call = tuple[str, int]
-"""A metric's name, and which of its updates in a pass."""
+"""A metric's name, and the number of the update within one pass through the step."""
 _UPDATING = ("forward", "update")
 _COUNTED = ("_update_count", "_forward_cache", "_num_vals_seen")
 
 
 class Metrics:
-    """The micro-batches update a metric. An aggregator, which may be fed a reduced value, waits for the whole batch."""
+    """Updates metrics per micro-batch, but aggregators (which may take a reduced value) in the whole-batch pass."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self._blanks: dict[str, Metric] = {}
         self._copies: dict[Call, Metric] = {}
-        """A metric's value for the batch is no mean of those for its parts, so a copy sees all of them."""
+        """Metric copies that accumulate all micro-batches, since a batch's value is not the mean of theirs."""
         self.by_name: dict[str, Metric] = {}
         self._is_in_metric = False
         self._saved: dict[Metric, dict[str, Any]] = {}
@@ -46,7 +46,7 @@ class Metrics:
         self._updated: set[str] = set()
         self._emptied: set[str] = set()
         self.deferred: list[Callable[[], Any]] = []
-        """What the whole batch's pass does in the micro-batches' place."""
+        """Metric calls that the micro-batches leave to the whole-batch pass."""
         for name, metric in self.by_name.items() if is_split else ():
             if type(self._blanks.get(name)) is not type(metric) and (_aggregates(metric) or not _is_wrapper(metric)):
                 self._blanks[name] = _blank_copy(metric)
@@ -56,7 +56,7 @@ class Metrics:
 
     @contextmanager
     def _routed(self, call: Callable[..., Any], naming: Naming) -> Iterator[None]:
-        """`call` also gets the number of the metric's updates so far in this pass."""
+        """Routes metric methods through `call`, which also gets the metric's update count so far in this pass."""
         counts: Counter[str] = Counter()
 
         def routed(name: str, method: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -146,7 +146,7 @@ class Metrics:
 
     @contextmanager
     def undone_on_failure(self) -> Iterator[None]:
-        """For what the whole batch's pass does to the metrics."""
+        """Restores the metrics' state if the whole-batch pass raises."""
         self._saved = {}
         try:
             yield
@@ -163,7 +163,7 @@ class Metrics:
                 kept = lengths if metric._update_count > count and name not in self._emptied else {}
                 keys = (*metric._defaults, *_COUNTED)
                 changed[name] = {key: getattr(metric, key) for key in keys if hasattr(metric, key)}
-                for key in _lengths(metric):  # A list grows all through an epoch.
+                for key in _lengths(metric):  # List states grow all epoch, so send only the new items.
                     changed[name][key] = kept.get(key, 0), getattr(metric, key)[kept.get(key, 0) :]
         return changed
 
@@ -196,14 +196,14 @@ def _blank_copy(metric: Metric) -> Metric:
     blank = copy.deepcopy(metric, without_graphs)
     blank.sync_on_compute = blank._to_sync = metric.dist_sync_on_step
     for each in blank.modules():
-        if isinstance(each, BaseAggregator):  # A micro-batch's mean may be over nothing.
+        if isinstance(each, BaseAggregator):  # A mean over an empty micro-batch is NaN.
             each.nan_strategy = "ignore"
     blank.reset()
     return blank
 
 
 def _mean(values: Sequence[Any], rows: Sequence[int]) -> Any:
-    """For a wrapper, which has no state of its own to copy."""
+    """Averages the micro-batch results of a wrapper metric, which has no state of its own to copy."""
     columns, structure = zip(*map(tree_flatten, values), strict=True)
     return tree_unflatten([merge(column, rows) for column in zip(*columns, strict=True)], structure[0])
 
@@ -211,7 +211,7 @@ def _mean(values: Sequence[Any], rows: Sequence[int]) -> Any:
 def _named_metrics(module: nn.Module) -> Iterator[tuple[str, Metric]]:
     roots = {"": module}
     for name, value in vars(module).items():
-        if type(value) is dict and name != "_modules":  # Such as one with a metric for each data set.
+        if type(value) is dict and name != "_modules":  # For example, a dict with one metric per dataset.
             roots.update({f"{name}[{key}]": each for key, each in value.items() if isinstance(each, nn.Module)})
     for prefix, root in roots.items():
         yield from ((name, each) for name, each in root.named_modules(prefix=prefix) if isinstance(each, Metric))

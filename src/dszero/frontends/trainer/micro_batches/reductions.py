@@ -1,4 +1,4 @@
-"""The reductions over a batch whose result follows exactly from their results on the micro-batches."""
+"""Reductions whose result on the whole batch can be computed exactly from their results on the micro-batches."""
 
 import dataclasses
 import functools
@@ -28,11 +28,11 @@ class Partial:
     kind: str
     value: Tensor
     size: int
-    """The number of elements that went in."""
+    """Number of input elements."""
     count: Tensor | float = 1.0
-    """What a mean is over."""
+    """Denominator of a mean."""
     extra: Any = None
-    """The order of a norm. For a variance, the mean and Bessel's correction."""
+    """For a norm, its order. For a variance, the mean and Bessel's correction."""
     is_loss_function: bool = False
 
     @property
@@ -44,7 +44,7 @@ class Partial:
 
 
 def partial_of(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor) -> Partial | None:
-    """None unless the call is a known reduction that may run over the rows."""
+    """Returns the call's `Partial`, or None unless it is a known reduction that may reduce the batch dimension."""
     if not args or not isinstance(first := args[0], Tensor):
         return None
     if len(args) > 1 and isinstance(args[1], Tensor):
@@ -56,7 +56,7 @@ def partial_of(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
         return Partial("sum" if _FOLDS[name] is torch.add else name, result, size)
     if name == "mean":
         return Partial("mean", result, size, size / max(result.numel(), 1))
-    if name == "nanmean" and result.numel() == 1:  # On the host, since its backward is NaN where it counts nothing.
+    if name == "nanmean" and result.numel() == 1:  # Count on the host: at count 0 its backward gives NaN.
         return Partial("mean", result, size, float((~first.isnan()).sum()))
     if name in _NORMS and dims is None:
         order = kwargs.get("p", kwargs.get("ord", args[1] if len(args) > 1 else None))
@@ -70,7 +70,7 @@ def partial_of(func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def includes_first_dimension(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """For a sum or a mean."""
+    """Returns whether a call of `sum` or `mean` reduces dimension 0."""
     dims = kwargs.get("dim", kwargs.get("axis", args[1] if len(args) > 1 else None))
     dims = dims if isinstance(dims, list | tuple) else [dims or 0]
     return not dims or any(dim % max(args[0].ndim, 1) == 0 for dim in dims)
@@ -126,7 +126,7 @@ def combine(parts: Sequence[Partial]) -> Tensor:
 
 
 def weighted(value: Tensor, part: Partial) -> Tensor:
-    """A mean over nothing is NaN, and counts as 0."""
+    """Returns `value` times its count. An empty mean is NaN, and contributes 0."""
     if isinstance(part.count, Tensor):
         return torch.where(part.count > 0, value, 0) * part.count
     return value * part.count if part.count else torch.zeros_like(value)

@@ -1,4 +1,4 @@
-"""Where the rows lie in a tensor of the whole batch, and how the micro-batches' tensors join to make it."""
+"""Finds the batch dimension (the rows) of a tensor, and concatenates micro-batch tensors into the whole batch's."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,26 +18,26 @@ _PLACE_OF_DIM = {
     **dict.fromkeys(("log_softmax", "softmax", "softmin"), 1),
     **dict.fromkeys(("normalize", "roll"), 2),
 }
-"""The operations that mix the elements along a dimension, and keep their number."""
+"""Argument position of `dim`, for operations that mix the elements along a dimension but keep its size."""
 
 
 class Source(NamedTuple):
-    """An operand that has rows."""
+    """An operand that has a batch dimension."""
 
     shape: torch.Size
     dim: int
     runs: int
     part: torch.Size
-    """Its shape on the first micro-batch."""
+    """Shape of the operand on the first micro-batch."""
 
 
 def grows(tensor: Tensor, records: list[Record]) -> bool:
-    """Whether the micro-batches' tensors are parts of this one."""
+    """Returns whether the micro-batch tensors together have as many elements as `tensor`."""
     return bool(records) and tensor.numel() == sum(record.shape.numel() for record in records)
 
 
 def dimension(shape: Sequence[int], records: list[Record]) -> int:
-    """Along which the parts lie. A micro-batch of one row may have lost it by `squeeze`."""
+    """Returns the batch dimension. A micro-batch of one row may have lost that dimension to `squeeze`."""
     parts = [record.shape for record in records if len(record.shape) == len(shape)]
     return next((dim for dim, size in enumerate(shape) if any(part[dim] != size for part in parts)), 0)
 
@@ -48,7 +48,7 @@ def concatenated(records: list[Record], shape: Sequence[int], runs: int) -> Tens
 
 
 def runs_after(operation: str, sources: list[Source], shape: Sequence[int], dim: int) -> int:
-    """`Tag.runs` of a result that has its rows in `dim`."""
+    """Returns `Tag.runs` for a result whose batch dimension is `dim`."""
     if operation in _JOINING and sources and shape[dim] != sources[0].shape[sources[0].dim]:
         lengths = {each.runs and each.shape[each.dim] // each.runs for each in sources}
         return shape[dim] // length if len(lengths) == 1 and (length := lengths.pop()) else 0
@@ -71,7 +71,7 @@ def _runs_from(operation: str, source: Source, shape: Sequence[int], dim: int) -
 
 
 def mixes(operation: str, args: Sequence[Any], kwargs: dict[str, Any], source: Source) -> bool:
-    """Whether each row of the result depends on other rows of its first operand."""
+    """Returns whether a row of the result depends on other rows of the first operand."""
     if operation == "batch_norm":
         return bool(kwargs.get("training"))
     if operation not in _PLACE_OF_DIM:
@@ -84,7 +84,7 @@ def mixes(operation: str, args: Sequence[Any], kwargs: dict[str, Any], source: S
 
 
 def possible_dimensions(shapes: list[torch.Size], rows: list[int], sources: list[Source]) -> list[int | None]:
-    """In which a layer's results on the micro-batches may have their rows, with the conventional one first."""
+    """Returns the candidates for the batch dimension of a layer's output, with the conventional one first."""
     shape = shapes[0]
     differing = [dim for dim in range(len(shape)) if len({each[dim] for each in shapes}) > 1]
     if differing or len(set(rows)) > 1:
@@ -99,7 +99,7 @@ def possible_dimensions(shapes: list[torch.Size], rows: list[int], sources: list
 
 
 def counts_up(tensor: Tensor, records: list[Record]) -> bool:
-    """Whether it is an `arange` in every pass, as the numbers of the rows are."""
+    """Returns whether the tensor is an `arange` in every pass, as row indices are."""
     values = [tensor, *(record.value for record in records)]
     if tensor.dtype != torch.int64 or any(each is None or each.ndim != 1 for each in values):
         return False

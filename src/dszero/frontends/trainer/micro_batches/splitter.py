@@ -47,7 +47,7 @@ class StepSplitter:
         return given[-1].output
 
     def _free_spent_gradients(self) -> None:
-        """Lightning will clear them after the step, but until then they would lie beside the new ones."""
+        """Frees last step's gradients. Lightning clears them only after `training_step`, which would keep two sets."""
         trainer = self.trainer
         hooks = ("on_before_zero_grad", "optimizer_zero_grad")
         is_plain = not any(is_overridden(hook, self.module) for hook in hooks)

@@ -1,4 +1,4 @@
-"""The user's step on the micro-batches of one batch, as one stage runs it."""
+"""Runs the user's step on the micro-batches of one batch, on one pipeline stage."""
 
 import itertools
 import math
@@ -27,7 +27,7 @@ from dszero.utils.patching import replaced
 
 @dataclass
 class Results:
-    """What one stage has learnt from a batch."""
+    """The results of one batch on one pipeline stage."""
 
     logs: dict[Key, Entry] = field(default_factory=dict)
     metrics: Changes = field(default_factory=dict)
@@ -36,9 +36,9 @@ class Results:
 
 
 class MicroSteps:
-    """`scale` is what the whole batch's loss is multiplied by for its backward, or None if there is none.
+    """Runs one batch's micro-batches. `scale` multiplies the loss for the backward, and is None in evaluation.
 
-    `dimensions` outlasts the batch.
+    `dimensions` caches the batch dimension of each layer output, and is shared across batches.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class MicroSteps:
         self.logs: dict[Key, Entry] = {}
         self.output: Any = None
         self.correction = 1.0
-        """What the earlier stages must multiply their gradients by."""
+        """Factor by which the earlier stages must multiply their gradients."""
         self.count = len(self._rows)
         metrics.begin_batch(is_split=self.count > 1)
 
@@ -145,14 +145,14 @@ class MicroSteps:
         return self._declared.share(loss) if self._declared else self._weighting.share(loss, self._traces[-1])
 
     def conclude(self, route: Callable[[Any], Any], is_last: bool) -> None:
-        """Find the whole batch's logs, output and gradient. Inside `route(function)`, layers call that function."""
+        """Computes the whole batch's logs, output and gradients. Within `route(fn)`, layer calls go to `fn`."""
         if not self._traces:
             self.logs = self._passes[0].entries
             self.output = self._outputs[0] if is_last else None
             return
         self._metrics.end_micro_batches()
         logged = merge_logs(self._passes, self._rows)
-        # The whole batch's pass enters no layer, and has no more of the earlier stages' values.
+        # The whole-batch pass skips the layers and lacks the earlier stages' values, so keep those logs from here.
         in_layers = {key for logs in self._passes for key in logs.in_layers}
         self.logs = {key: entry for key, entry in logged.items() if key in in_layers or entry.origin}
         counters = self._before.changed()
@@ -166,7 +166,7 @@ class MicroSteps:
                 self._complete_gradients(loss, whole)
 
     def _find_whole_batch(self, route: Any, is_last: bool, counters: list[str]) -> tuple[Any, WholeBatch]:
-        """If the step fails with a layer's rows where they usually are, the shapes' other readings get their turn."""
+        """Runs the whole-batch pass. On failure, retries with other candidates for the outputs' batch dimensions."""
         due: list[Dimensions] = [{}]
         failures: list[Exception] = []
         for other in due:
@@ -177,7 +177,7 @@ class MicroSteps:
                     loss = self._run_whole_batch(whole, batch, route, is_last, is_retry=bool(other))
             except Exception as error:
                 if not failures and not self._declared:
-                    is_pooled = isinstance(error, PooledInput)  # A tensor without rows would only hide that.
+                    is_pooled = isinstance(error, PooledInput)  # Assuming no batch dimension would only hide it.
                     due += [each for each in whole.alternatives[::-1] if not (is_pooled and None in each.values())]
                 failures.append(error)
             else:
@@ -187,7 +187,7 @@ class MicroSteps:
 
     @contextmanager
     def _counting_once(self, counters: list[str]) -> Iterator[None]:
-        """The whole batch's pass begins with the numbers and tensors that the first micro-batch began with."""
+        """Starts the whole-batch pass from the attribute values that the first micro-batch started from."""
         after = attributes.Snapshot(self._module)
         self._before.restore(counters)
         start = attributes.Snapshot(self._module)
@@ -200,7 +200,7 @@ class MicroSteps:
             after.shorten_lists()
 
     def _run_whole_batch(self, whole: WholeBatch, batch: Any, route: Any, is_last: bool, is_retry: bool) -> Any:
-        """Returns the loss."""
+        """Runs the step on the whole batch, and returns the loss."""
 
         def call_layer(name: str, run: Callable[[], Any], arguments: Any) -> Any:
             if whole.has_called(name):
@@ -252,7 +252,7 @@ class MicroSteps:
         gradients = [param.grad for param in self._module.parameters() if param.grad is not None]
         if self.correction != 1 and gradients:
             torch._foreach_mul_(gradients, self.correction)
-        if not self._declared:  # A weight may also enter the loss directly, as in a penalty.
+        if not self._declared:  # A weight may also enter the loss directly, as in a regularization term.
             (loss.float().sum() * self._scale).backward()
 
 

@@ -1,6 +1,6 @@
-"""Records what a step computes outside its layers on one micro-batch, for the pass over the whole batch.
+"""Records what a step computes outside its layers on one micro-batch, for use in the whole-batch pass.
 
-Both passes name a tensor by the operations that led to it, so they agree wherever the step takes the same path.
+Both passes name a tensor by the operations that produced it, so names match wherever the step takes the same path.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from dszero.frontends.trainer.micro_batches.reductions import Partial, includes_
 from dszero.parallel.pipeline.placeholder import PLAIN, Placeholder
 
 MOST_KEPT = 2**20
-"""A tensor's values are kept if the whole batch has at most this many. Of a larger one, only reductions are."""
+"""Most elements that a tensor may have on the whole batch and still be recorded. Larger ones keep only reductions."""
 RANDOM = re.compile(r"rand|dropout|bernoulli|multinomial|gumbel|poisson|rrelu|dirichlet|^(normal|uniform|exponential)$")
 FROM_PYTHON = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _WITHOUT_VALUES = {
@@ -39,22 +39,22 @@ OBJECT = object()
 
 @dataclass
 class Record:
-    """One tensor of one micro-batch."""
+    """Describes one tensor of one micro-batch."""
 
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
     trains: bool
     numbers: tuple[Any, ...] = ()
-    """The Python numbers among the arguments of the call that made it."""
+    """Python numbers among the arguments of the call that produced the tensor."""
     value: Tensor | None = None
     partial: Partial | None = None
     origin: Any = None
-    """For a tensor that no call of the step has made, the object itself if it is small, to tell a constant."""
+    """The tensor itself, if it is small and was created outside the step. Used to detect constants."""
     source: Callable[[], Tensor | None] = lambda: None
-    """A weak reference to such a tensor."""
+    """Weak reference to a tensor that was created outside the step."""
     argument: int | None = None
-    """Which of its arguments a layer has returned, as an identity or a layer that works in place does."""
+    """Index of the argument that a layer returned as its output, as identity and in-place layers do."""
 
 
 @dataclass(frozen=True)
@@ -62,33 +62,33 @@ class Tag:
     name: int
     scope: Hashable = None
     is_activation: bool = False
-    """Whether it depends on a layer's result."""
+    """Whether the tensor depends on a layer's output."""
     terms: frozenset[int] = field(default_factory=frozenset)
-    """On a micro-batch: the names of the `Trace.terms` that it depends on."""
+    """Micro-batch pass only: names of the `Trace.terms` that the tensor depends on."""
     is_stacked: bool = False
-    """On a micro-batch: whether `stack` has made its first dimension, which then has no rows."""
+    """Micro-batch pass only: whether dimension 0 comes from `stack`, and so is not the batch dimension."""
     is_global: bool = False
-    """On the whole batch: whether no micro-batch had its values."""
+    """Whole-batch pass only: whether no micro-batch computed the tensor's values."""
     is_pooled: bool = False
-    """On the whole batch: whether that is because a row depends on others."""
+    """Whole-batch pass only: whether the tensor is global because a row depends on other rows."""
     runs: int = 1
-    """On the whole batch: how often the rows follow each other in their dimension, as twice in `cat([a, b])`. 0 if
-    their order is not known."""
+    """Whole-batch pass only: how many times the rows repeat along the batch dimension, such as 2 for `cat([a, b])`.
+    0 if the order of the rows is unknown."""
 
 
 @dataclass
 class LayerResult:
     structure: TreeSpec
     leaves: list[Any]
-    """With a `Record` in the place of each tensor, and `OBJECT` in that of anything that may hold one."""
+    """The flattened output, with a `Record` for each tensor and `OBJECT` for anything that may contain one."""
     is_traced: bool
-    """Whether the layer reduces the batch itself, so that the whole batch's pass must go through it."""
+    """Whether the layer reduces over the batch itself, so that the whole-batch pass must run it."""
     given: list[Any] | None
-    """The `outline` of its arguments."""
+    """The `outline` of the layer's arguments."""
 
 
 class Naming(TorchFunctionMode, ABC):
-    """What the two passes share."""
+    """Names tensors in the same way for the micro-batch pass and the whole-batch pass."""
 
     def __init__(self, constants: Iterable[Tensor]) -> None:
         super().__init__()
@@ -111,7 +111,7 @@ class Naming(TorchFunctionMode, ABC):
         return hash((key, self._seen[key]))
 
     def _name_of_call(self, operation: str, tags: list[Tag]) -> int:
-        """Branches on the batch's own values leave the names of activations alone."""
+        """Names a call by its activation operands if it has any, so that branches on batch data do not rename it."""
         activations = [tag for tag in tags if tag.is_activation]
         return self._new_name(operation, *(tag.name for tag in activations or tags))
 
@@ -127,7 +127,7 @@ class Naming(TorchFunctionMode, ABC):
         return call
 
     def name_results(self, value: Any, label: Hashable, **traits: Any) -> None:
-        """For what comes from code that is not followed."""
+        """Names the tensors in `value`, which come from code that is not traced."""
         for place, leaf in enumerate(leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)):
             self._tags[leaf] = Tag(hash((label, place)), **traits)
 
@@ -138,12 +138,12 @@ class Naming(TorchFunctionMode, ABC):
 
 
 def opaque(name: int) -> int:
-    """The name of a term whose graph was made out of sight, by an autograd function or by a metric."""
+    """Returns the name of a loss term whose graph was built untraced, by an autograd function or a metric."""
     return hash((name, "opaque"))
 
 
 def is_cache(value: Any) -> bool:
-    """One of Hugging Face's, which has only one stage's layers."""
+    """Returns whether `value` is a Hugging Face KV cache, which covers only one stage's layers."""
     return type(value).__module__ == "transformers.cache_utils"
 
 
@@ -152,12 +152,12 @@ def numbers_in(leaves: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def operands(name: str, leaves: list[Any]) -> list[Tensor]:
-    """`x.to(y)` takes only a type and a device from `y`."""
+    """Returns the tensors whose values the call reads. `x.to(y)` takes only the dtype and device from `y`."""
     return [leaf for leaf in leaves if isinstance(leaf, Tensor)][: 1 if name in ("to", "type_as") else None]
 
 
 def outline(arguments: Any) -> list[Any] | None:
-    """Shapes and plain values. None if there is any other object, which may have rows."""
+    """Returns the arguments' shapes and plain values, or None if any other object (which may have rows) is there."""
     leaves = tree_leaves(arguments)
     if all(isinstance(leaf, (Tensor, *PLAIN)) and not getattr(leaf, "is_nested", False) for leaf in leaves):
         return [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -169,7 +169,7 @@ def results_of(name: str, args: Any, result: Any) -> list[Any]:
 
 
 class Trace(Naming):
-    """Of one micro-batch, which has `rows` of the batch's `total` rows."""
+    """Traces one micro-batch, which has `rows` of the batch's `total` rows."""
 
     def __init__(self, batch: list[Any], constants: Iterable[Tensor], rows: int, total: int) -> None:
         super().__init__(constants)
@@ -178,7 +178,7 @@ class Trace(Naming):
         self.records: dict[int, Record] = {}
         self.layers: dict[int, LayerResult] = {}
         self.terms: dict[int, tuple[GradientEdge, Partial]] = {}
-        """The sums and means of activations, of which the loss may be made."""
+        """Sums and means of activations, from which the loss may be built."""
         self._scalars: set[int] = set()
         self._of_metrics: set[int] = set()
         self.name_results(batch, "batch")
@@ -211,7 +211,7 @@ class Trace(Naming):
         self.records[tag.name].partial = partial.detached()
         if not (tag.is_activation and partial.is_linear and partial.value.requires_grad):
             return tag
-        if partial.is_loss_function:  # What it takes has rows, whatever has been reduced on the way.
+        if partial.is_loss_function:  # Its input has a batch dimension, so earlier reductions are not loss terms.
             for earlier in tag.terms:
                 self.terms.pop(earlier, None)
         elif tag.terms or not includes_first_dimension(args, kwargs):
@@ -221,7 +221,7 @@ class Trace(Naming):
         return self._as_term(tag, partial)
 
     def _as_term(self, tag: Tag, partial: Partial) -> Tag:
-        # The step may go on to change the tensor in place, as `loss += ...` does.
+        # Clone, since the step may later change the tensor in place, as `loss += ...` does.
         self.terms[tag.name] = (
             get_gradient_edge(partial.value),
             dataclasses.replace(partial, value=partial.value.clone()),
@@ -229,7 +229,7 @@ class Trace(Naming):
         return dataclasses.replace(tag, terms=frozenset([tag.name]))
 
     def use(self, tensor: Tensor, in_full: bool = False) -> Tag:
-        """The step reads `tensor`. With `in_full`, the whole batch's pass will need its values at any size."""
+        """Records that the step reads `tensor`. With `in_full`, its values are kept regardless of size."""
         tag = self._known(tensor)
         if tag is None:
             tag = Tag(self._new_name("outside"), self._scope, is_activation=tensor.grad_fn is not None)
@@ -242,7 +242,7 @@ class Trace(Naming):
             self._keep(record, tensor, in_full)
         if tag.name in self._scalars and tensor.is_floating_point() and not isinstance(tensor, Placeholder):
             self._scalars.remove(tag.name)
-            # A layer has reduced it where we cannot see. By contract it is a mean over the rows.
+            # A layer reduced it in untraced code. By contract it is a mean over the rows.
             partial = Partial("mean", tensor, self.rows, float(self.rows))
             self.records[tag.name].partial = partial.detached()
             tag = self._as_term(tag, partial) if tag.is_activation and tensor.requires_grad else tag
@@ -253,7 +253,7 @@ class Trace(Naming):
         return tag
 
     def _note_opaque(self, tag: Tag, tensor: Tensor) -> Tag:
-        """It is taken for a mean over the rows, unless its reduction was seen. The whole batch's value tests that."""
+        """Treats an untraced result as a batch mean, unless its reduction was seen. Checked on the whole batch."""
         record = self.records.get(tag.name)
         if tag.name not in self._of_metrics and (record is None or record.trains or tensor.ndim):
             return tag
@@ -273,7 +273,7 @@ class Trace(Naming):
             record.value = tensor.detach().clone()
 
     def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_last: bool) -> Any:
-        """The last layer may compute the loss. Following the others would only slow them."""
+        """Runs a layer. Only the last one is traced, since it may compute the loss and tracing is slow."""
         call = self._enter_layer(name)
         earlier = set(self.terms)
         with nullcontext() if is_last else self.paused():

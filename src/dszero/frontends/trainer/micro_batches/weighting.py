@@ -1,8 +1,8 @@
-"""Gives a pipeline the gradient of the whole batch's loss, though it runs each backward before that loss exists.
+"""Computes the gradient of the whole batch's loss, although a pipeline runs each backward before that loss is known.
 
-The loss is a function of some sums and means. Each micro-batch differentiates its share of those, with factors that the
-first one proposes. The whole batch's pass then gives the true factors. If they are one multiple of the proposed ones,
-multiplying all gradients by it is exact.
+The loss is a function of sums and means (its terms). Each micro-batch backpropagates its share of the terms, with
+factors estimated from the first micro-batch. The whole-batch pass then gives the true factors. If those are a common
+multiple of the estimates, scaling all gradients by that multiple is exact.
 """
 
 import math
@@ -27,12 +27,12 @@ class Weighting:
     def __init__(self, micro_batches: int) -> None:
         self._micro_batches = micro_batches
         self._factors: dict[int, Tensor] = {}
-        """For each term, by element that it counts. NaN until a micro-batch has counted any."""
+        """Each term's factor per counted element. NaN until some micro-batch has counted an element."""
         self._drift: list[Tensor] = []
-        """How far a micro-batch's proportions are from the first one's, where they may not vary."""
+        """How far each micro-batch's ratios between terms are from the first one's, where they must not vary."""
 
     def share(self, loss: Tensor, trace: Trace) -> Tensor | None:
-        """What this micro-batch differentiates. Nothing here waits for the device."""
+        """Returns the scalar that this micro-batch backpropagates. It does not synchronize with the device."""
         edges = [edge for edge, _ in trace.terms.values()]
         slopes = torch.autograd.grad(loss.sum(), edges, retain_graph=True, allow_unused=True) if edges else []
         terms = [(*term, slope) for term, slope in zip(trace.terms.items(), slopes, strict=True) if slope is not None]
@@ -47,7 +47,7 @@ class Weighting:
     def _proposal(self, partial: Partial, slope: Tensor, is_alone: bool) -> Tensor:
         proposed = slope.double() / partial.count / self._micro_batches
         is_usable = proposed.isfinite() & ((proposed != 0) | (not is_alone))
-        # A sum counts even where the step has divided it by 0, and any factor serves a term that is alone.
+        # A sum contributes even if the step divided it by 0, and any factor works if there is only one term.
         fallback = 1 / max(partial.size, 1) / self._micro_batches
         has_counted = (torch.zeros_like(proposed) + partial.count > 0) & ((partial.value != 0) | is_alone)
         return torch.where(is_usable, proposed, torch.where(has_counted, fallback, math.nan))
@@ -59,11 +59,11 @@ class Weighting:
         return self._factors
 
     def _agree(self, proposed: dict[int, Tensor], partials: list[Partial]) -> dict[int, Tensor]:
-        """Terms keep their proportions. Those may vary, as in mixup, only among means over equal counts."""
+        """Keeps the ratios between terms fixed. They may vary, as in mixup, only among means over equal counts."""
         if not (known := [name for name in proposed if name in self._factors]):
             return self._fix(proposed)
         old, new = (torch.cat([each[name].flatten() for name in known]).abs() for each in (self._factors, proposed))
-        totals = torch.stack([old + 0 * new, new + 0 * old]).nansum(1)  # Over those that both have.
+        totals = torch.stack([old + 0 * new, new + 0 * old]).nansum(1)  # Skips factors that are NaN in either.
         own = {name: each * torch.where(totals.all(), totals[0] / totals[1], 1) for name, each in proposed.items()}
         fixed = self._fix(own)
         may_vary = totals.new_full((), all(each.kind == "mean" for each in partials), dtype=torch.bool)
@@ -74,7 +74,7 @@ class Weighting:
         return {name: torch.where(may_vary, own[name], fixed[name]) for name in own}
 
     def correction(self, loss: Tensor, whole: WholeBatch) -> float:
-        """The multiple. `loss` is the whole batch's."""
+        """Returns the factor by which all gradients must be multiplied. `loss` is the whole batch's loss."""
         leaves = [*(leaf for leaf, _ in whole.terms.values()), *whole.other_leaves]
         if not loss.requires_grad or not leaves:
             raise _refusal("is neither a mean nor a sum over the batch")
@@ -110,11 +110,11 @@ class Weighting:
 
 
 class DeclaredWeighting:
-    """By the module's `pipeline_weight`."""
+    """Weights the micro-batch losses by the module's `pipeline_weight` hook."""
 
     def __init__(self, rows: list[int]) -> None:
         self.weights: list[float | None] = []
-        """None for losses that add up."""
+        """Weight of each micro-batch, or None if the losses are summed."""
         self._rows = rows
         self._expected = 0.0
 

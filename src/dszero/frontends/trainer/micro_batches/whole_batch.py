@@ -1,7 +1,7 @@
-"""Runs the step once more, on the whole batch, with the micro-batches' records in the place of its layers.
+"""Runs the step once more on the whole batch, with the recorded micro-batch outputs in place of its layers.
 
-Small tensors are joined, and the step computes on them as on one device. A large one is a placeholder, whose reductions
-are combined from the micro-batches' results. So the step's own code gives each number, and none needs interpreting.
+Small tensors are concatenated, and the step computes on them as on one device. A large tensor is a placeholder, whose
+reductions are combined from the micro-batch results. So every value comes from the step's own code.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -37,11 +37,11 @@ _TAKING_SIZES = _RESHAPING | {
     "split", "tensor_split", "zeros",
 }  # fmt: skip
 Dimensions = dict[int, int | None]
-"""For a layer's result, by its name, the dimension that has its rows."""
+"""Maps the name of a layer's output to its batch dimension, or to None if it has none."""
 
 
 class PooledInput(PipelineError):
-    """The layers have computed on other values than the whole batch would give them."""
+    """A layer's input mixes rows across micro-batches, so it differs from the input on the whole batch."""
 
 
 class WholeBatch(Naming):
@@ -53,21 +53,21 @@ class WholeBatch(Naming):
         self._rows = sum(trace.rows for trace in traces)
         self._dimensions = dimensions
         self.alternatives: list[Dimensions] = []
-        """Where else the rows may lie, since the micro-batches' shapes fit in more than one way."""
+        """Other candidates for the batch dimensions, where the micro-batch shapes are ambiguous."""
         self.ends_with_rows = False
         self.opaque: list[tuple[Tensor, Tensor]] = []
-        """Each opaque term's value, and what it would be if it were the mean or sum that it was taken for."""
+        """Each opaque term's actual value, and its value if it is the mean or sum that it was assumed to be."""
         self.terms: dict[int, tuple[Tensor, list[Partial]]] = {}
-        """The sums and means of activations, as leaves of the graph."""
+        """Sums and means of activations, as leaves of the autograd graph."""
         self.other_leaves: list[Tensor] = []
-        """The other activations that train. The micro-batches have had no gradient for them."""
+        """Other activations that require grad. The micro-batches computed no gradient for them."""
         self._replaced: dict[int, tuple[Tensor, Tensor]] = {}
         self._returned: dict[int, tuple[Tensor, Tensor]] = {}
-        """What a layer or a call in place has returned, with the tensor that stands for it from then on."""
+        """Tensors returned by a layer or an in-place call, each with the tensor that replaces it from then on."""
         self.name_results(batch, "batch")
 
     def _records(self, name: int) -> list[Record]:
-        """One for each micro-batch, or none."""
+        """Returns each micro-batch's record of `name`, or an empty list if any micro-batch lacks one."""
         found = [trace.records[name] for trace in self._traces if name in trace.records]
         return found if len(found) == len(self._traces) else []
 
@@ -95,11 +95,11 @@ class WholeBatch(Naming):
         if lacking is None:
             return func(*args, **kwargs)
         try:
-            if name != "data_ptr":  # A kernel of the user's own would read from address 0.
+            if name != "data_ptr":  # A custom kernel would read from address 0.
                 return func(*args, **kwargs)
         except PipelineError:
             records = self._records(hash((call, 0)))
-            if records and name in _RESHAPING:  # A selection by a mask, whose size only the values tell.
+            if records and name in _RESHAPING:  # A masked selection, whose size depends on the values.
                 shape = (sum(record.shape[0] for record in records), *records[0].shape[1:])
                 return placeholder_for(shape, records[0].dtype, records[0].device, lacking.origin)
         raise PipelineError(f"`{name}` needs {lacking.origin}")
@@ -121,7 +121,7 @@ class WholeBatch(Naming):
         is_alone: bool,
         mixes: bool,
     ) -> Tensor:
-        """Tag a call's result, and give it the values that the records have for it."""
+        """Tags a call's result, and fills in its values from the micro-batch records."""
         records = self._records(name)
         tags = [tag for _, tag in inputs]
         sources = self._sources(inputs)
@@ -135,13 +135,13 @@ class WholeBatch(Naming):
         runs = rows.runs_after(operation, sources, result.shape, rows.dimension(result.shape, records)) if grows else 1
         runs *= is_reduced or all(tag.runs for tag in tags)
         is_activation = operation == "randperm" or any(tag.is_activation for tag in tags)
-        # Code takes the first row of a batch's tensor where all rows are alike.
+        # Indexing one row of a batch tensor is not pooling: code does that when all rows are equal.
         is_pooled = mixes or (is_reduced and (is_activation or operation != "getitem"))
         is_pooled |= any(tag.is_pooled for tag in tags)
         tag = Tag(name, self._scope, is_activation, is_global=differs or is_reduced, is_pooled=is_pooled, runs=runs)
         if is_reduced and is_alone and not differs and (parts := _partials(records, inputs[0][0], result)):
             result = self._reduced(result, name, parts, is_activation and records[0].trains)
-        elif operation == "randperm" and grows:  # Each micro-batch's indices are its own.
+        elif operation == "randperm" and grows:  # The indices are local to each micro-batch.
             result = placeholder_for(result.shape, result.dtype, result.device, "a permutation of each micro-batch")
         elif grows and not differs and runs and (is_drawn or isinstance(result, Placeholder)):
             joined = self._joined(records, result.shape, runs, f"the result of `{operation}`")
@@ -175,7 +175,7 @@ class WholeBatch(Naming):
             return placeholder_for(tuple(shape), first.dtype, first.device, f"{origin}, which {cause}")
         if torch.Size(shape) != first.shape or not first.shape.numel():
             value = rows.concatenated(records, shape, runs)
-        elif first.dtype.is_floating_point:  # It has no rows.
+        elif first.dtype.is_floating_point:  # It has no batch dimension.
             shares = zip(records, self._traces, strict=True)
             value = sum(record.value * (trace.rows / self._rows) for record, trace in shares)  # type: ignore[operator,assignment,misc]
         else:
@@ -185,7 +185,7 @@ class WholeBatch(Naming):
         return value.clone()
 
     def resolve(self, value: Any) -> Any:
-        """A tensor that no call of the step has made, such as noise from numpy, is what the micro-batches had."""
+        """Replaces a tensor created outside the step, such as numpy noise, by the values the micro-batches saw."""
         value = self._latest(value)
         if not isinstance(value, Tensor):
             return value
@@ -205,7 +205,7 @@ class WholeBatch(Naming):
         addresses = {record.origin.data_ptr() if record.origin is not None else None for record in records}
         if records[0].partial and not value.ndim and (len(addresses) > 1 or records[0].trains):
             return self._scalar(name, records)
-        if records[-1].source() is value and records[0].source() is not value:  # A layer keeps its latest one.
+        if records[-1].source() is value and records[0].source() is not value:  # A layer cached its latest tensor.
             return self._with_rows(name, list(self._traces), [], origin)[0]
         if records[0].trains or (rows.grows(value, records) and not rows.counts_up(value, records)):
             return self._joined(records, value.shape, 1, origin)
@@ -234,7 +234,7 @@ class WholeBatch(Naming):
         return self._reduced(placeholder_for((), first.dtype, first.device, ""), name, parts, first.trains)
 
     def has_called(self, layer: str) -> bool:
-        """Whether any micro-batch has made the call of this layer that comes next."""
+        """Returns whether any micro-batch made the upcoming call of this layer."""
         return any(hash((layer, self._seen[layer] + 1)) in trace.layers for trace in self._traces)
 
     def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_recurrent: bool) -> Any:
@@ -251,13 +251,13 @@ class WholeBatch(Naming):
             self.ends_with_rows = bool(self._sources(given))
         else:
             with self.paused():
-                has_rows = not first.given or first.given != outline(arguments)  # Not so an embedding of positions.
+                has_rows = not first.given or first.given != outline(arguments)  # False for a position embedding.
                 sources = self._sources(given) if has_rows else None
                 self.ends_with_rows = False
                 leaves = self._other_leaves(name, [trace.layers[call] for trace in having], run)
                 for place, record in enumerate(first.leaves):
                     if isinstance(record, Record):
-                        if is_recurrent and place and len(record.shape) == 3:  # A state is (layers, rows, features).
+                        if is_recurrent and place and len(record.shape) == 3:  # RNN state: (layers, batch, hidden).
                             self._dimensions[hash((call, place))] = 1
                         leaves[place] = self._layer_result(hash((call, place)), name, having, sources)
                         if record.argument is not None:
@@ -267,11 +267,11 @@ class WholeBatch(Naming):
         return result
 
     def _other_leaves(self, layer: str, results: list[LayerResult], run: Callable[[], Any]) -> list[Any]:
-        """Of a layer's result, with its tensors still to be put in."""
+        """Returns the leaves of a layer's output. The caller still has to fill in the tensors."""
         if any(result.structure != results[0].structure for result in results):
             raise PipelineError(f"{layer} returns other entries for each micro-batch")
         leaves = list(results[0].leaves)
-        if any(leaf is OBJECT for leaf in leaves):  # Only the layer can make it. The records give its tensors' values.
+        if any(leaf is OBJECT for leaf in leaves):  # Only the layer can build it. Its tensors come from the records.
             made = tree_leaves(run())
             leaves = [new if old is OBJECT else old for old, new in zip(leaves, made, strict=True)]
         for place, leaf in enumerate(results[0].leaves):
@@ -288,7 +288,7 @@ class WholeBatch(Naming):
             result = self._scalar(name, records)
         elif sources is None:
             result = self._joined(records, first.shape, 1, f"the result of {layer}")
-        elif not (first.dtype.is_floating_point or any(record.shape for record in records)):  # Such as a count.
+        elif not (first.dtype.is_floating_point or any(record.shape for record in records)):  # E.g. a count.
             result = placeholder_for((), first.dtype, first.device, _of_each(layer))
         else:
             result, runs = self._with_rows(name, having, sources, f"the result of {layer}")
@@ -297,7 +297,7 @@ class WholeBatch(Naming):
         return result
 
     def _with_rows(self, name: int, having: list[Trace], sources: list[rows.Source], origin: str) -> tuple[Tensor, int]:
-        """What a layer has made, and its `Tag.runs`."""
+        """Returns a layer's output for the whole batch, and its `Tag.runs`."""
         records = [trace.records[name] for trace in having]
         counts = [trace.rows for trace in having]
         shape = list(records[0].shape)
@@ -319,6 +319,6 @@ def _of_each(layer: str) -> str:
 
 
 def _partials(records: list[Record], reduced: Tensor, result: Tensor) -> list[Partial]:
-    """Those of a reduction that has taken exactly the micro-batches' elements."""
+    """Returns the partial results, provided that the reduction covered exactly the micro-batches' elements."""
     parts = [record.partial for record in records if record.partial and record.shape == result.shape]
     return parts if len(parts) == len(records) and sum(part.size for part in parts) == reduced.numel() else []
