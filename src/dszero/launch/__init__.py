@@ -1,1 +1,1 @@
-"""Starts the ranks, and ends them together."""
+"""Launches the ranks' processes and shuts them down together."""

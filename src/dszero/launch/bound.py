@@ -1,4 +1,4 @@
-"""`python bound.py PARENT COMMAND...` becomes COMMAND, which the kernel kills when the process PARENT dies."""
+"""`python bound.py PARENT COMMAND...` execs COMMAND, and has the kernel kill it when process PARENT dies."""
 
 import ctypes
 import os

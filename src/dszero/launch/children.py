@@ -1,4 +1,4 @@
-"""The other ranks of this node, as processes that its first rank has started."""
+"""Manages the subprocesses that local rank 0 starts for the other ranks of its node."""
 
 import os
 import signal
@@ -15,10 +15,10 @@ from dszero.launch.failures import SECONDS_TO_NOTICE, end_process
 class Children:
     def __init__(self, commands: Sequence[Sequence[str]], cwd: str | None) -> None:
         self.failure: str | None = None
-        """How the first child to fail ended."""
+        """Description of how the first failed child exited."""
         self.parent_has_failed = False
-        """The parent then ends by itself, after its own clean-up."""
-        # The kernel's bond is to a thread, so only the main thread lives long enough.
+        """Whether the parent has failed too. If so, it exits by itself after its own clean-up."""
+        # PR_SET_PDEATHSIG fires when the spawning thread exits, and only the main thread lives long enough.
         binds = sys.platform == "linux" and threading.current_thread() is threading.main_thread()
         bond = [sys.executable, "-IS", str(Path(__file__).with_name("bound.py")), str(os.getpid())] * binds
         self.processes = [
@@ -29,12 +29,12 @@ class Children:
         threading.Thread(target=self._observe, name="dszero-children", daemon=True).start()
 
     def wait(self) -> None:
-        """Until all have ended, or one has failed."""
+        """Blocks until all children have exited or one has failed."""
         while self._are_running():
             time.sleep(0.05)
 
     def look(self) -> str | None:
-        """`failure`, for a parent that has just lost contact. A child's sockets close before it is gone."""
+        """Returns `failure` after waiting up to a second, since a dying child's sockets close before it exits."""
         deadline = time.monotonic() + 1
         while self._are_running() and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -57,7 +57,7 @@ class Children:
         return not self.failure and any(process.returncode is None for process in self.processes)
 
     def _observe(self) -> None:
-        """The parent may be waiting for a child that died before the ranks had met."""
+        """Ends the parent after a child fails, since it may be stuck waiting for that child at the rendezvous."""
         while self._are_running() and not self._is_over.wait(0.2):
             pass
         while self.failure and not self._is_over.wait(SECONDS_TO_NOTICE + 2):

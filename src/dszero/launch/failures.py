@@ -1,4 +1,4 @@
-"""Ends a call of the Trainer on every rank when one fails, and says which cause came first."""
+"""Ends a Trainer call on every rank when one rank fails, and reports the earliest failure."""
 
 import os
 import re
@@ -28,7 +28,7 @@ T = TypeVar("T")
 STATUS = 143
 """The exit status after SIGTERM."""
 SECONDS_TO_NOTICE = 12
-"""How long a main thread has to meet another rank's failure by itself, and so to run its hooks."""
+"""Seconds that the main thread gets to notice another rank's failure by itself, and so to run its hooks."""
 
 LOST_CONTACT = re.compile(r"gloo.*(Connection (closed|reset)|Broken pipe|[Tt]ime(d )?out|Socket closed|closure)", re.S)
 _TIMED_OUT = re.compile(r"[Tt]imed? ?out")
@@ -41,7 +41,7 @@ _WHY_STUCK = (
 
 
 class Terminated(SIGTERMException):
-    """Lightning's own has no status, so the job would seem to have succeeded."""
+    """Exits with status 143. Lightning's exception sets no status, so the job would appear to have succeeded."""
 
     def __init__(self) -> None:
         super().__init__(STATUS)
@@ -51,13 +51,13 @@ class Terminated(SIGTERMException):
 class _Report:
     place: str
     cause: str | None
-    """The traceback of an error that is the rank's own."""
+    """The traceback, if the error originated on this rank."""
     timed_out: bool
     failed_at: float
 
 
 class Supervision:
-    """Of one call. The strategy starts `watch` once the ranks have met."""
+    """Supervises one Trainer call. The strategy starts `heartbeat` after the rendezvous."""
 
     def __init__(self, device: torch.device, news_of_children: Callable[[], str | None] = lambda: None) -> None:
         self._device = device
@@ -69,7 +69,7 @@ class Supervision:
 
     @property
     def is_alone(self) -> bool:
-        """Whether the call has failed in a way that leaves the ranks unable to act together."""
+        """Whether the call failed in a way that rules out further collective ops."""
         reports = self.heartbeat.reports
         return bool(self.heartbeat.loss_of_contact) or not all(each.cause for each in reports)
 
@@ -86,7 +86,7 @@ class Supervision:
                 raise self._trouble() from error
             raise
         finally:
-            self._error = None  # Its traceback holds the model.
+            self._error = None  # Its traceback keeps the model alive.
         self.heartbeat.leave(failed=False, seconds=None)
         if self.heartbeat.reports or self.heartbeat.loss_of_contact or self.heartbeat.signal:
             self._end_if_stuck(self._explanation)
@@ -94,7 +94,7 @@ class Supervision:
         return result
 
     def _end_if_stuck(self, cause: Callable[[], str]) -> None:
-        """The teardown would copy the model to the host, and so wait behind a collective that no rank will join."""
+        """Exits if the GPU is stuck in a collective op, since teardown would hang copying the model to the host."""
         if self._device.type == "cuda" and ranks.world_size() > 1:
             waiter = threading.Thread(target=torch.cuda.synchronize, args=(self._device,), daemon=True)
             waiter.start()
@@ -147,13 +147,13 @@ class Supervision:
         )
 
     def _end_unless_noticed(self) -> None:
-        """No collective of NCCL's fails for a lost rank, and the user's own code may wait for anything."""
+        """Exits if the main thread stays blocked. NCCL ops do not fail on a lost rank, and user code may hang too."""
         if not self.heartbeat.has_left.wait(SECONDS_TO_NOTICE):
             end_process(self._explanation(), self._status())
 
 
 def end_process(reason: str | None, status: int = 1) -> NoReturn:
-    with suppress(OSError, ValueError):  # Nobody may be reading any more.
+    with suppress(OSError, ValueError):  # The output pipe may be closed.
         if reason:
             print(f"dszero: ending rank {ranks.rank()}. {reason}", file=sys.stderr)
         sys.stderr.flush()
@@ -167,7 +167,7 @@ def _is_lost_contact(error: BaseException) -> bool:
 
 
 def _place(frames: traceback.StackSummary) -> str:
-    """The innermost line of the user's code and, if it lies deeper, the step or hook that Lightning was running."""
+    """Describes a rank's location: the innermost frame of user code, and any deeper frame outside torch."""
     own = [index for index, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
     inner = [frame for frame in frames[own[-1] + 1 if own else 0 :] if "/torch/" not in frame.filename]
     shown = [*(frames[index] for index in own[-1:]), *inner[-1:]]

@@ -1,4 +1,4 @@
-"""What launching needs to know of the Hydra job that this process may be running."""
+"""Exposes what the launcher needs from the current Hydra job, if there is one."""
 
 import os
 import re
@@ -24,7 +24,7 @@ class HydraJob:
             return None
         from hydra.core.hydra_config import HydraConfig
 
-        # Tests that compose a config often set it too, with no job around them.
+        # Tests that compose a config often set HydraConfig without running a job.
         config: Any = HydraConfig.get() if HydraConfig.initialized() else None
         return cls(config) if config and "output_dir" in config.runtime else None
 
@@ -47,7 +47,7 @@ class HydraJob:
         return OmegaConf.to_container(self._config.overrides.task)  # type: ignore[return-value]
 
     def arguments_for(self, rank: int) -> list[str]:
-        """Those that make the program run this one job, in this job's folder."""
+        """Returns the command-line arguments that make `rank` run only this job, in this job's output folder."""
         from hydra._internal.utils import get_args_parser
         from omegaconf import OmegaConf
 
@@ -74,9 +74,9 @@ class HydraJob:
         return [*options, *words, *self.overrides, *kept, *ours]
 
     def at_end(self, action: Callable[[BaseException | None], BaseException | None]) -> None:
-        """`action` gets the job's error, if any, and returns the one that the job is to end with.
+        """Runs `action` at the job's end. It takes the job's error, if any, and returns the error to end with.
 
-        Hydra takes callbacks from its config alone, which is fixed by now.
+        This patches Hydra, which only takes callbacks from its config, and that is already fixed.
         """
         from hydra._internal.callbacks import Callbacks
         from hydra.core.utils import JobStatus
@@ -97,7 +97,7 @@ class HydraJob:
 
 
 def _literal(value: object) -> str:
-    """In the grammar of overrides, where text must not become an interpolation."""
+    """Formats a value in Hydra's override grammar, escaping text that would be read as an interpolation."""
     from hydra.core.override_parser.types import Quote, QuotedString
 
     if not isinstance(value, str):

@@ -1,4 +1,4 @@
-"""The ranks that this process has started, and what it must undo before it can start others."""
+"""Tracks the ranks that this process launched, and the state to restore before it can launch again."""
 
 import atexit
 import gc
@@ -27,12 +27,12 @@ def leave_the_ranks() -> None:
         dist.destroy_process_group()
         forget_groups()
         runtime.forget_job()
-        # gloo's threads need the interpreter to drop their last tensors, and abort the process if it is shutting down.
+        # gloo's threads need the interpreter to free their last tensors, and abort the process if it is shutting down.
         time.sleep(0.1)
 
 
 class Job:
-    """Lasts as long as the Hydra job or else the process, since the other ranks run the user's code to its end too."""
+    """A job lasts as long as the Hydra job, or else the process, since the other ranks also run the whole script."""
 
     current: "Job | None" = None
 
@@ -48,7 +48,7 @@ class Job:
             hydra.at_end(self._end)
 
     def _end_children(self, has_failed: bool) -> str | None:
-        """Returns how a child failed, if that is news."""
+        """Ends the children. Returns a child's failure, unless this rank has already failed itself."""
         if self.children is None:
             return None
         if not has_failed:
@@ -58,7 +58,7 @@ class Job:
 
     def _end(self, error: BaseException | None) -> BaseException | None:
         atexit.unregister(self._at_exit)
-        if error is None:  # The others may be waiting for this rank, which has returned early.
+        if error is None:  # If this rank returned early, the others may be waiting for it.
             leave_the_ranks()
         failure = self._end_children(error is not None)
         Job.current = None
@@ -66,7 +66,7 @@ class Job:
         restore_variables(self._variables)
         torch.set_num_threads(self._threads)
         error = RankError(failure) if failure else error
-        if error and self._is_of_a_sweep:  # The sweep keeps the error until its end, and the frames keep the model.
+        if error and self._is_of_a_sweep:  # The sweep stores the error, and its frames would keep the model alive.
             traceback.print_exception(error)
             error.__traceback__ = error.__cause__ = error.__context__ = None
         gc.collect()
@@ -76,9 +76,9 @@ class Job:
     def _at_exit(self) -> None:
         if os.getpid() != self._process or self.children is None:
             return
-        if hasattr(sys, "last_value"):  # The program ends with a traceback.
+        if hasattr(sys, "last_value"):  # The program is exiting with an uncaught exception.
             self._end_children(has_failed=True)
-        elif self.children.parent_has_failed:  # The program may have caught the error, or be leaving with a status.
+        elif self.children.parent_has_failed:  # The program may have caught the error, or called sys.exit.
             self.children.wait()
             self.children.kill(_SECONDS_TO_CLEAN_UP)
             if self.children.failure and any(each.returncode != STATUS for each in self.children.processes):

@@ -1,4 +1,4 @@
-"""torchrun's store outlives a restart. It then still has the addresses of the dead ranks, which new ones would call."""
+"""Isolates each torchrun restart. Its store survives one, so new ranks would connect to the dead ranks' addresses."""
 
 import os
 import time
@@ -15,7 +15,7 @@ def agents_store(timeout: timedelta = timedelta(minutes=5)) -> Store | None:
 
 
 def fresh_part(store: Store, rank: int, size: int, timeout: timedelta) -> Store:
-    """A part of the store that only this attempt's ranks know. The agents do not count attempts alike."""
+    """Returns a store under a prefix unique to this attempt. Restart counts will not do: they differ by agent."""
     token = uuid.uuid4().hex
     if rank:
         store.set(f"dszero/asks/{rank}", token)
@@ -26,7 +26,7 @@ def fresh_part(store: Store, rank: int, size: int, timeout: timedelta) -> Store:
     while waiting := [other for other in waiting if not store.check([f"dszero/{token}/knows/{other}"])]:
         if time.monotonic() > deadline:
             raise DistStoreError(f"Ranks {waiting} have not started within the timeout.")
-        for other in waiting:  # The question may be that of an earlier attempt, until the new rank has come.
+        for other in waiting:  # The request may be stale, from an earlier attempt, until the new rank overwrites it.
             store.set(f"dszero/answer/{store.get(f'dszero/asks/{other}').decode()}", token)
         time.sleep(0.05)
     return PrefixStore(f"dszero/{token}", store)

@@ -1,4 +1,4 @@
-"""Makes a data loader's workers live exactly as long as their rank."""
+"""Ties the lifetime of a data loader's workers to that of their rank."""
 
 import multiprocessing
 import os
@@ -17,8 +17,8 @@ _SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
 
 
 def bound_workers() -> AbstractContextManager[Any]:
-    """torchrun and SLURM signal the workers too, whose death would fail the step before the save. And the worker of a
-    killed rank may block on its queue for ever, with that rank's sockets open, so that no other rank notices."""
+    """Makes workers ignore signals from torchrun and SLURM, since a dead worker would fail the step before the save.
+    Workers also exit with their rank, or they could block with its sockets open and hide its death from other ranks."""
     return replaced(worker, "_worker_loop", _loop) if sys.platform == "linux" else nullcontext()
 
 

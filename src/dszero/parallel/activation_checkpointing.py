@@ -52,7 +52,7 @@ def recomputing(blocks: Sequence[nn.Module]) -> Iterator[None]:
 
 
 class _Recomputed:
-    """A class, so that a deep copy of the block, as for an average, runs its own weights."""
+    """A checkpointed forward. It is a class so that a deep copy of the block (e.g. for EMA) uses its own weights."""
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block
@@ -71,13 +71,13 @@ class _Recomputed:
         if not torch.is_grad_enabled():
             replay.forget_caches([*args, *kwargs.values()])
             return self._forward()(*args, **kwargs)
-        # torch restores the generators of those devices on which its positional arguments lie.
+        # Pass all tensors, since torch restores the RNG state only for the devices of its positional arguments.
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
         return checkpoint(replay.Replay(self._block, self._forward(), args, kwargs), *tensors, use_reentrant=False)
 
 
 def _in_a_graph(forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """There a recomputed block may have no side effects, so it cannot fill a cache."""
+    """Checkpoints a block under `torch.compile`, which forbids side effects there, so it cannot fill a KV cache."""
     caches = [each for each in (*args, *kwargs.values()) if replay.is_cache(each)]
     if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
         return forward(*args, **kwargs)

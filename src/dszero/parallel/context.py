@@ -1,4 +1,4 @@
-"""What a transform or a schedule knows of the run, and where it registers its hooks."""
+"""Defines the run state that transforms and schedules read, and where they register their hooks."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -23,19 +23,19 @@ class Context:
     device: torch.device
     view: ShardView
     training: bool
-    """False in a run that only evaluates or predicts."""
+    """Whether the run trains, as opposed to only evaluating or predicting."""
     order: CollectiveOrder = field(default_factory=CollectiveOrder)
     undo: ExitStack = field(default_factory=ExitStack)
-    """Closes when the run stops, and leaves the module as the user built it."""
+    """Clean-up stack that closes when the run stops, restoring the module to how the user built it."""
     is_gathered_for_evaluation: bool = False
-    """Whether every rank holds all weights, for an evaluation with unequal numbers of batches."""
+    """Whether all weights are all-gathered on every rank, for an evaluation with uneven batch counts."""
 
     after_engine_start: list[Callable[[Engine], None]] = field(default_factory=list)
     around_forward: list[Callable[[Any, bool], AbstractContextManager[None]]] = field(default_factory=list)
-    """Each gets the batch, and whether the step trains."""
+    """Context manager factories that wrap each forward. Each takes the batch and whether the step trains."""
     around_backward: list[Callable[[], AbstractContextManager[None]]] = field(default_factory=list)
     leaf_modules: Callable[[], list[nn.Module]] = list
-    """The modules whose weights ZeRO-3 all-gathers at once."""
+    """Returns the ZeRO-3 leaf modules, whose weights are all-gathered together."""
     compile_report: Callable[[], dict[str, Any]] = dict
 
     @property

@@ -1,4 +1,4 @@
-"""Lets a Hugging Face model generate where each of its forwards needs every rank."""
+"""Makes Hugging Face's `generate` work when every forward needs all ranks."""
 
 import functools
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from dszero.utils.patching import method_wrapped
 
 
 def apply_synced_generation(module: nn.Module, context: Context) -> nn.Module:
-    """A rank that has finished generating keeps running forwards until all have."""
+    """Sets `synced_gpus`, so that a rank that has finished generating keeps running forwards until all have."""
 
     def synced(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return generate(*args, **{"synced_gpus": context.needs_all_ranks(model), **kwargs})

@@ -1,4 +1,4 @@
-"""Turns a module into its parallel form: first its parameters, then its forward."""
+"""Parallelizes a module: first shards its parameters, then transforms its forward."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ from dszero.utils.patching import do_nothing
 
 @dataclass
 class ParallelPlan:
-    """Says which layers each axis shards. An axis of size 1 has no plan."""
+    """Records which layers each parallel axis shards. An axis of size 1 has no plan."""
 
     module: nn.Module
     dims: ParallelDims
@@ -57,7 +57,7 @@ class ParallelPlan:
                 yield "SyncBatchNorm would wait for ranks that run other pipeline stages. Use GroupNorm or LayerNorm."
 
     def specs(self) -> dict[Tensor, ParamSpec]:
-        """The spec of each parameter that some axis places."""
+        """Returns the spec of each parameter that has a placement on some axis."""
         specs: dict[Tensor, ParamSpec] = {}
         for axis, plan in (("pp", self.pipeline), ("ep", self.expert), ("tp", self.tensor)):
             for param, placement in plan.placements().items() if plan else ():
@@ -65,9 +65,9 @@ class ParallelPlan:
         return specs
 
     def shard(self, synchronize: Callable[[Tensor], None] = do_nothing, split_stages: bool = True) -> None:
-        """Leaves each rank its shards, whatever an earlier run has left. Every rank must call this.
+        """Reshards the parameters to this plan, from whatever layout an earlier run left. Every rank must call this.
 
-        Without `split_stages`, the weights of a pipeline stay on the ranks that have them now.
+        Without `split_stages`, a pipeline's weights stay on their current ranks.
         """
         if self.pipeline and not split_stages:
             specs: dict[Tensor, ParamSpec] = {
@@ -95,7 +95,7 @@ class ParallelPlan:
 
 
 def parallelize(module: nn.Module, plan: ParallelPlan, context: Context) -> nn.Module:
-    """Applies the transforms to a module that `plan.shard` has sharded. A later one wraps the earlier ones.
+    """Applies the transforms to a module that `plan.shard` has sharded. Later transforms wrap earlier ones.
 
     Each changes the module in place, so that parameters keep their names, until `context.undo` closes.
     """

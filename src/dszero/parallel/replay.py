@@ -1,4 +1,4 @@
-"""Runs a block a second time from the state that it found the first time: its buffers, and a Hugging Face cache."""
+"""Recomputes a block from the state that its first call saw: its buffers and any Hugging Face KV cache."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
@@ -8,13 +8,13 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 _ALWAYS_KEPT = 2**16
-"""A buffer of up to so many elements may have changed without a mark, as a batch norm's statistics do."""
+"""Buffers of up to this many elements are always saved, since BatchNorm statistics change without a version bump."""
 _starts: WeakKeyDictionary[Any, tuple[Any, set[int]]] = WeakKeyDictionary()
-"""Each cache as it was when the model's call began, and the blocks that have had it since."""
+"""Maps each cache to a snapshot from the start of the model's forward, and the ids of the blocks that used it since."""
 
 
 class Replay:
-    """Its first call is the real one. Later ones give the same values, and change nothing."""
+    """Wraps a block's forward. The first call is the real one; later calls repeat its result without side effects."""
 
     def __init__(
         self, block: nn.Module, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
@@ -61,7 +61,7 @@ class Replay:
         return args, {key: change(each) if is_cache(each) else each for key, each in self._kwargs.items()}
 
     def _start_of(self, cache: Any) -> Any:
-        """A copy for each block would keep the earlier blocks' keys and values until the backward."""
+        """Returns a snapshot shared by all blocks. One per block would keep earlier keys and values until backward."""
         if cache not in _starts or id(self._block) in _starts[cache][1]:
             _starts[cache] = _copy_of(cache), set()
         start, blocks = _starts[cache]
@@ -74,13 +74,13 @@ def is_cache(value: Any) -> bool:
 
 
 def forget_caches(arguments: Iterable[Any]) -> None:
-    """For a call that fills them and will not be replayed."""
+    """Drops the snapshots of any caches in `arguments`, for a call that fills them and will not be recomputed."""
     for cache in filter(is_cache, arguments):
         _starts.pop(cache, None)
 
 
 def _copy_of(value: Any) -> Any:
-    """It shares the tensors, which a cache replaces as it grows."""
+    """Copies a cache but shares its tensors, which is safe because a cache replaces them as it grows."""
     if isinstance(value, list):
         return list(map(_copy_of, value))
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""How one step runs. `Schedule` runs it plainly, and `PipelineSchedule` on micro-batches."""
+"""Defines how one step runs. `Schedule` runs it directly, and `PipelineSchedule` on micro-batches."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,20 +12,20 @@ from dszero.utils.patching import replaced
 from dszero.utils.rng import rng_state, set_rng_state
 
 Step = Callable[[nn.Module, Any], Any]
-"""The user's step. It gets the module through which it must be called, and the batch."""
+"""The user's step. It takes the module to call it through, and the batch."""
 
 
 class Schedule:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.stage_times: list[dict[str, float]] = []
-        # Creating a group takes all ranks, which its first use may not wait for.
+        # Create the groups now: that needs all ranks, and their first use may not have them.
         if context.dims.size(*SAME_BATCH) > 1:
             context.dims.group(*SAME_BATCH)
             context.dims.group(*SAME_BATCH, on_host=True)
 
     def share_batch(self, batch: Any) -> Any:
-        """Gives the ranks that share a batch the first one's, and its RNG state, since their loaders may differ."""
+        """Broadcasts the batch and RNG state among the ranks that share a batch, since their loaders may differ."""
         dims = self.context.dims
         device = self.context.device
         if dims.size(*SAME_BATCH) > 1:
@@ -34,7 +34,7 @@ class Schedule:
         return batch
 
     def share_buffers(self) -> None:
-        """Makes rank 0's buffers those of the full model."""
+        """Brings all of the model's buffers up to date on rank 0."""
 
     def forward(self, step: Step, batch: Any, training: bool, loss_scale: float | None) -> Any:
         context = self.context

@@ -1,4 +1,4 @@
-"""Turns a weightless copy of the module, and its batch, into one rank's share under the `parallel` setting."""
+"""Shards a weightless copy of the module, and its batch, as one rank would see them under the `parallel` setting."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -18,21 +18,21 @@ from dszero.state.spec import ParamSpec, Placement
 from dszero.utils.modules import decoder_blocks
 
 _ALL_REDUCES_PER_PAIR = 2 * 2
-"""Column layers and their row layer have one in the forward and one in the backward. Each sends its tensor twice."""
+"""Traffic per column/row pair: one all-reduce in the forward and one in the backward, each sending its tensor twice."""
 _ALL_TO_ALLS_PER_BLOCK = 8
-"""Queries, keys, values and the result, in the forward and the backward."""
+"""One all-to-all each for queries, keys, values and the output, in both the forward and the backward."""
 _ALL_TO_ALLS_PER_LAYER = 4
 
 
 class Share:
-    """Of the first rank. Its experts are taken to get their fair part of the tokens."""
+    """Models rank 0's shard of the module, assuming that tokens are routed evenly to the experts."""
 
     def __init__(
         self, copy: nn.Module, dims: ParallelDims, make: Callable[[torch.Size, torch.dtype], Tensor], scope: ExitStack
     ) -> None:
         self.exchanges = 0
+        """Communication volume per step, in multiples of a block's output size."""
         self.can_be_gathered = True
-        """How many times a step sends as much as a block's output."""
         self.experts: list[Tensor] = []
         self._dims = dims
         self._make = make
@@ -47,7 +47,7 @@ class Share:
 
     @property
     def routed(self) -> int:
-        """Once a step has been traced."""
+        """Bytes of token dispatch traffic per step. It is valid only after a step has been traced."""
         return _ALL_TO_ALLS_PER_LAYER * sum(self._routed.values())
 
     def of_batch(self, batch: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`dszero.plan`."""
+"""Implements `dszero.plan`."""
 
 import shutil
 from collections.abc import Mapping
@@ -41,9 +41,9 @@ def plan(
 ) -> MemoryPlan:
     """Predict the memory of each way to train `module` on one rank's `batch`, and find the fastest that fits.
 
-    It allocates no weights, and leaves the module as it is. Build a large model in `configure_model`, or under
-    `torch.device("meta")`. Sizes are those that one rank has. By default they, and `devices`, are this machine's.
-    `parallel` and `optimizer_sharding` are the strategy's settings, which every candidate then has.
+    It allocates no weights and does not modify the module. Build a large model in `configure_model`, or under
+    `torch.device("meta")`. Memory and disk sizes are per rank. They and `devices` default to this machine's.
+    `parallel` and `optimizer_sharding` are the strategy's settings, and apply to every candidate.
     """
     devices = max(torch.cuda.device_count(), 1) if devices is None else devices
     require(

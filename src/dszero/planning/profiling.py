@@ -1,4 +1,4 @@
-"""Finds out what a module needs, from a weightless copy of it."""
+"""Profiles a module's memory needs on a weightless copy of it."""
 
 import functools
 import inspect
@@ -53,7 +53,7 @@ def profile_of(
     training: bool = True,
     optimizer_sharding: str = "auto",
 ) -> tuple[Profile, tuple[str, ...]]:
-    """With notes on what could not be found out. `module` may be whole, sharded or on the meta device."""
+    """Returns the profile, and notes on what is unknown. `module` may be unsharded, sharded or on the meta device."""
     half = HALF_DTYPES.get(precision)
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     notes: list[str] = []
@@ -116,8 +116,8 @@ def profile_of(
 
 
 def _optimizer_slots(module: LightningModule, sharding: str, notes: list[str]) -> tuple[dict[Tensor, int], bool]:
-    """How many tensors of its size the optimizers keep for each parameter, and whether they work element by element."""
-    # A DeepSpeed config's `optimizer` section lends a `configure_optimizers` that is bound to the original.
+    """Returns the number of optimizer state tensors per parameter, and whether all optimizers are elementwise."""
+    # A DeepSpeed config's `optimizer` section installs a `configure_optimizers` that is bound to the original module.
     if "configure_optimizers" not in vars(module) and is_overridden("configure_optimizers", module):
         try:
             optimizers = _init_optimizers_and_lr_schedulers(module)[0]
@@ -150,7 +150,7 @@ def _activations(
                 found = {False: trace(module, blocks, step)}
                 with recomputing(blocks):
                     return {**found, True: trace(module, blocks, step)} if blocks else found
-        except Exception as error:  # Such as for shapes that depend on the data.
+        except Exception as error:  # For example, data-dependent shapes.
             cause = f"the step needs real values ({_cause(error)})"
     notes.append(f"Activations are not known, since {cause}. Half of the device is kept free for them.")
     return {}
@@ -165,13 +165,13 @@ def _as_on_the_device(on_gpu: bool) -> Iterator[None]:
         return attend(*args, **kwargs)
 
     with ExitStack() as scope:
-        if on_gpu:  # With dropout the CPU's kernel keeps all attention weights, and a GPU's does not.
+        if on_gpu:  # With dropout, the CPU kernel saves all attention weights, but GPU kernels do not.
             scope.enter_context(replaced(F, "scaled_dot_product_attention", without_dropout))
         yield
 
 
 def idle_trainer() -> Trainer:
-    """For a hook that asks its Trainer, such as how many steps there will be."""
+    """Returns a dummy Trainer for hooks that query it, such as for the number of steps."""
     with _quietly():
         return Trainer(accelerator="cpu", devices=1, max_steps=1000, max_epochs=-1, barebones=True)
 

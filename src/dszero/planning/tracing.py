@@ -1,4 +1,4 @@
-"""Measures the activations of a step on fake tensors, which have sizes and no memory."""
+"""Measures a step's activation memory on fake tensors, which have shapes but no data."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ class _Tally(TorchDispatchMode):
         self._alive: dict[int, tuple[weakref.ref[UntypedStorage], int]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default:  # Such as `loss.item()`, where any number serves.
+        if func is torch.ops.aten._local_scalar_dense.default:  # As in `loss.item()`, where any value will do.
             return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
         result = (_grouped_product if func is torch.ops.aten._grouped_mm.default else func)(*args, **(kwargs or {}))
         for leaf in result if isinstance(result, list | tuple) else [result]:
@@ -51,13 +51,13 @@ class _Tally(TorchDispatchMode):
 
 
 def _grouped_product(first: Tensor, second: Tensor, offs: Any = None, *_: Any, **__: Any) -> Tensor:
-    """As experts use it. On fake tensors, torch's own takes nothing but bf16."""
+    """Computes the output shape of the experts' `_grouped_mm`. torch's fake kernel accepts only bf16."""
     groups = [] if first.ndim != second.ndim else [len(first if offs is None else offs)]
     return first.new_empty([*groups, first.shape[-2], second.shape[-1]])
 
 
 def trace(module: nn.Module, blocks: Sequence[nn.Module], step: Callable[[], Tensor]) -> Activations:
-    """`step` returns a loss of `module`, which is fake."""
+    """Measures the activations of `step`, which returns a loss of `module`. The module must have fake tensors."""
     tally = _Tally([*module.parameters(), *module.buffers()])
     with ExitStack() as scope:
         for param in (each for each in module.parameters() if each.requires_grad):

@@ -1,4 +1,4 @@
-"""Modules that have shapes and no values."""
+"""Builds and copies modules with tensor shapes but no data."""
 
 import copy
 import functools
@@ -25,13 +25,13 @@ _MOST_ITEMS = 4096
 
 @contextmanager
 def without_weights() -> Iterator[None]:
-    """What is built inside lies on the meta device, and `from_pretrained` reads only the model's config."""
+    """Builds modules on the meta device, and makes `from_pretrained` read only the model's config."""
     with ExitStack() as scope:
         if importlib.util.find_spec("transformers"):
             from transformers import PreTrainedModel
 
             scope.enter_context(replaced(PreTrainedModel, "from_pretrained", classmethod(_from_config)))
-        # Models read its values as they are built, as for their rates of stochastic depth.
+        # Models read `linspace` values during construction, for example for stochastic depth rates.
         scope.enter_context(replaced(torch, "linspace", functools.partial(torch.linspace, device="cpu")))
         try:
             with torch.device("meta"):
@@ -53,12 +53,12 @@ def _from_config(kind: Any, name: str, *_: Any, config: Any = None, **options: A
 
 
 def outline(module: M, make: Callable[[torch.Size, torch.dtype], Tensor]) -> M:
-    """A copy of the module's structure, with tensors from `make`. Running it leaves the original as it is."""
+    """Copies the module's structure, with tensors from `make`. Running the copy does not affect the original."""
     return _Outliner(make).of_module(module)
 
 
 class _Outliner:
-    """Unlike `deepcopy`, it shares what is large or lies deep, such as a data set, and what holds a resource."""
+    """Copies a module, but unlike `deepcopy` shares large, deeply nested or resource-owning objects (e.g. datasets)."""
 
     def __init__(self, make: Callable[[torch.Size, torch.dtype], Tensor]) -> None:
         self._make = make
@@ -75,7 +75,7 @@ class _Outliner:
         )
         others = {name: each for name, each in vars(original).items() if name not in (*vars(made), "forward", "_apply")}
         vars(made).update({name: self._of(each, _DEPTH) for name, each in others.items()})
-        if isinstance(made, Metric):  # Its own methods are closures on the original, and its memory does not count.
+        if isinstance(made, Metric):  # Its methods are closures over the original, and its memory is not counted.
             vars(made).update(dict.fromkeys(("forward", "update", "compute"), lambda *_, **__: torch.zeros(())))
         return made
 

@@ -1,1 +1,1 @@
-"""Owns a module, its optimizers and one engine. It knows no Trainer."""
+"""Manages a module, its optimizers and one DeepSpeed engine, independently of Lightning's Trainer."""

@@ -1,4 +1,4 @@
-"""The scope of `configure_model`, in which no rank holds more of the model than its share."""
+"""Provides the context for `configure_model`, in which weights are sharded as the model is built."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -22,10 +22,10 @@ from dszero.zero.layouts import stage3
 def building_sharded(
     module: nn.Module, settle: Callable[[], Settings], dims: ParallelDims, device: torch.device
 ) -> Iterator[None]:
-    """`settle` gives the settings, which may depend on the model that has been built."""
+    """Shards `module` while it is built. `settle` returns the settings, which may depend on the finished model."""
     construction = Construction()
     with construction.running(module):
-        with device:  # As under DDP, whose random numbers and plain tensors are the device's.
+        with device:  # As under DDP, use the device's RNG and create plain tensors on the device.
             yield
         with construction.paused():
             settings = settle()

@@ -1,4 +1,4 @@
-"""Finds what is wrong with a module and its optimizers. Each function yields problems for one `ConfigError`."""
+"""Validates a module and its optimizers. Each `*_problems` function yields messages for one `ConfigError`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -66,7 +66,7 @@ def optimizer_problems(view: ShardView, settings: Settings) -> Iterator[str]:
 
 
 def moved_weights_problems(view: ShardView, settings: Settings, addresses: dict[Any, int]) -> Iterator[str]:
-    """`addresses` are those of the weights before the optimizers were built."""
+    """Reports optimizers that moved weights. `addresses` are the data pointers from before they were built."""
     for optimizer in view.optimizers if settings.shards_state else ():
         moved = [param for param in parameters_of(optimizer) if addresses.get(param) not in (None, param.data_ptr())]
         if moved and not view.is_elementwise(optimizer):
@@ -77,7 +77,7 @@ def moved_weights_problems(view: ShardView, settings: Settings, addresses: dict[
 
 
 def memory_problems(footprint: Footprint, settings: Settings, free: int, gatherers: list[str]) -> Iterator[str]:
-    """`free` is what the device will have left. `gatherers` names whatever asks for all-gathered gradients."""
+    """Checks that all-gathered gradients fit in `free` device bytes. `gatherers` names the hooks that need them."""
     needed = gathering_bytes(settings, footprint.whole)
     if gatherers and needed > free:
         yield (
@@ -94,7 +94,7 @@ def memory_problems(footprint: Footprint, settings: Settings, free: int, gathere
 
 
 def adaptive_budget(held: StateBytes, given: int | None, device: torch.device, local_ranks: int) -> tuple[int, int]:
-    """The bytes that a rank may use, and those that its weights and gradients take of them."""
+    """Returns the per-rank memory budget in bytes, and how much of it the weights and gradients take."""
     floor = held.weights + held.gradients
     total = capacity.total_bytes(device) // (local_ranks if device.type == "cpu" else 1)
     budget = int(_DEFAULT_BUDGET * total) if given is None else given

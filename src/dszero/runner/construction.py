@@ -1,8 +1,8 @@
-"""Builds a model that no rank has room for.
+"""Builds a model that is too large for any one rank. `deepspeed.zero.Init` does too, but hides the parameters' shapes
+from initialisation code.
 
-The user's code runs as it is, on every rank. A large parameter that it has not touched lately is dealt out over the
-ranks, and its storage is emptied. It is gathered again for any call that needs it. That works on storages, so views and
-aliases stay right, and the values are rank 0's, as under DDP.
+Here the user's code runs unchanged on every rank. Large parameters not used recently are sharded and their storage
+freed, then all-gathered when an op needs them. Views and aliases stay valid, and the values are rank 0's, as under DDP.
 """
 
 import gc
@@ -42,7 +42,7 @@ class _Tracked:
     number: int
     nbytes: int
     own: Tensor | None = None
-    """This rank's bytes, while the storage is empty."""
+    """This rank's shard of the bytes while the storage is freed, otherwise None."""
 
 
 class Construction(TorchFunctionMode):
@@ -50,7 +50,7 @@ class Construction(TorchFunctionMode):
         super().__init__()
         self._tracked: WeakKeyDictionary[UntypedStorage, _Tracked] = WeakKeyDictionary()
         self._whole: dict[UntypedStorage, None] = {}
-        """In the order of their last use. They are kept alive, so that all ranks deal out the same ones."""
+        """Unsharded storages in LRU order. They are kept alive so that all ranks shard the same ones."""
         self._count = 0
         self._thread = threading.get_ident()
 
@@ -60,13 +60,13 @@ class Construction(TorchFunctionMode):
 
     @contextmanager
     def running(self, module: nn.Module) -> Iterator[None]:
-        """The scope in which `module` is built. Follow it with `finish`."""
+        """Shards parameters while `module` is built inside this context. Call `finish` afterwards."""
         hook = nn.modules.module.register_module_parameter_registration_hook(self._on_registration)
         deep_copy = nn.Parameter.__deepcopy__
         save = torch.serialization._save
 
         def guarded_save(*args: Any, **kwargs: Any) -> None:
-            """It reads all storages at its end, when most would be empty."""
+            """Refuses to save once sharded: `torch.save` reads all storages at the end, when most would be freed."""
             if self.has_sharded:
                 raise ConfigError(
                     "configure_model cannot save a model that it builds in slices. Save it in a later hook."
@@ -74,13 +74,13 @@ class Construction(TorchFunctionMode):
             save(*args, **kwargs)
 
         def tracked_copy(param: nn.Parameter, memo: Any) -> nn.Parameter:
-            """Such a copy is never registered, and `nn.TransformerEncoder` makes its layers so."""
+            """Tracks deep copies, which skip the registration hook. `nn.TransformerEncoder` builds layers this way."""
             self._on_registration(module, "", copy := deep_copy(param, memo))
             return copy
 
         try:
             with (
-                # Else `from_pretrained` reads all weights ahead, on threads that this mode does not see.
+                # Otherwise `from_pretrained` preloads all weights, on threads that this mode does not see.
                 environment("HF_DEACTIVATE_ASYNC_LOAD", "1"),
                 replaced(nn.Parameter, "__deepcopy__", tracked_copy),
                 replaced(torch.serialization, "_save", guarded_save),
@@ -95,16 +95,16 @@ class Construction(TorchFunctionMode):
             hook.remove()
 
     def paused(self) -> AbstractContextManager[Any]:
-        """For code that reads no weight's values."""
+        """Suspends this mode, for code that reads no weight values."""
         return torch._C.DisableTorchFunction()
 
     def restore(self, param: Tensor) -> bool:
-        """Make one parameter whole for good, and say whether it was dealt out. Every rank must call this."""
+        """All-gathers one parameter permanently, and returns whether it was sharded. Every rank must call this."""
         self._whole.pop(param.untyped_storage(), None)
         return self._gather(param.untyped_storage())
 
     def finish(self) -> None:
-        """Make whole whatever is still dealt out and in use. Every rank must call this."""
+        """All-gathers every live storage that is still sharded. Every rank must call this."""
         if self.has_sharded:
             gc.collect()
         for storage in list(self._tracked):
@@ -133,7 +133,7 @@ class Construction(TorchFunctionMode):
         storage = _storage_of(param)
         if storage is None or storage in self._tracked or param.nbytes < _SMALLEST_BYTES:
             return
-        if not storage.resizable():  # It maps a file.
+        if not storage.resizable():  # It is memory-mapped from a file.
             param.data = param.data.clone()
             storage = param.untyped_storage()
         self._count += 1
@@ -152,7 +152,7 @@ class Construction(TorchFunctionMode):
 
     def _shard(self, storage: UntypedStorage) -> None:
         tracked = self._tracked[storage]
-        if storage.resizable():  # Not once numpy has seen it.
+        if storage.resizable():  # A storage shared with numpy cannot be resized.
             self._agree(tracked.number)
             staged = _bytes_of(storage).to(ranks.collective_device(storage.device))
             dist.broadcast(staged, 0)
@@ -179,7 +179,7 @@ class Construction(TorchFunctionMode):
             )
 
     def _abandon(self, module: nn.Module) -> None:
-        """The values are lost. Reading an emptied storage would crash the process, so leave none."""
+        """Discards sharded values after an error. It leaves no freed storage, since reading one crashes the process."""
         lost = {storage for storage, tracked in self._tracked.items() if tracked.own is not None}
         for param in module.parameters():
             if _storage_of(param) in lost:

@@ -1,4 +1,4 @@
-"""How many bytes of state a run holds, and where."""
+"""Computes how many bytes of weights, gradients and optimizer state a run has, and where they are stored."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,22 +20,22 @@ from dszero.state.view import ShardView
 
 @dataclass(frozen=True)
 class Footprint:
-    """Once every optimizer has stepped."""
+    """The size of a run's state once every optimizer has stepped."""
 
     whole: StateBytes
     held: StateBytes
-    """By this rank."""
+    """Bytes of state on this rank."""
     places: dict[str, StateBytes]
-    """Of what it holds in this call of the Trainer."""
+    """This rank's bytes by location (device, host or disk), in the current Trainer call."""
     disk: int
     replicated: dict[str, int]
-    """The bytes of state of each optimizer that steps whole tensors, where other state is sharded."""
+    """Bytes of state of each non-elementwise optimizer, which stays replicated while other state is sharded."""
 
     @classmethod
     def of(
         cls, settings: Settings, dims: ParallelDims, view: ShardView, here: Sequence[nn.Parameter], training: bool
     ) -> "Footprint":
-        """`here` are the parameters of this rank's stage."""
+        """Computes the footprint. `here` lists the parameters of this rank's pipeline stage."""
         sizes = {param: shape_of(param).numel() for param in view.module.parameters()}
         slots: dict[Any, int] = {}
         replicated: dict[str, int] = {}
@@ -55,13 +55,13 @@ class Footprint:
         held += state_bytes(others, slots).on_a_rank(settings.stage, dims.size(*SAME_STAGE)) + unsharded
         offload = settings.offload
         places = (held if training else StateBytes(held.weights, 0, 0)).by_place(offload.optimizer, offload.parameters)
-        # On a device, fp32 weights are their own masters. On disk, those are a copy.
+        # In memory, fp32 weights serve as their own master weights. With NVMe offload, the masters are a copy.
         is_fp32 = all(param.dtype == torch.float32 for param in here if param.requires_grad)
         has_copy = training and offload.optimizer == "nvme" and is_fp32
         return cls(whole, held, places, places["disk"].total + held.gradients * has_copy, replicated)
 
     def growth(self, module: nn.Module, device: torch.device) -> int:
-        """The bytes that this rank will still allocate on `device`."""
+        """Returns the bytes that this rank has yet to allocate on `device`."""
         held = self.places["device"].total + self.places["host"].total * (device.type == "cpu")
         return held - sum(local(owners.stored(param)).nbytes for param in module.parameters())
 
@@ -80,7 +80,7 @@ class Footprint:
 
 
 def gathering_bytes(settings: Settings, state: StateBytes) -> int:
-    """What all-gathering the gradients takes. A hook that sees them sees the full weights too."""
+    """Returns the bytes needed to all-gather the gradients. A hook that sees them sees the full weights too."""
     return state.gradients + state.weights * settings.shards_weights
 
 
@@ -89,7 +89,7 @@ def weight_bytes(params: Iterable[nn.Parameter]) -> int:
 
 
 def state_bytes(sizes: Mapping[Any, int], slots: Mapping[Any, int]) -> StateBytes:
-    """For parameters of so many elements, of whose size an optimizer keeps so many tensors."""
+    """Returns the state size, given each parameter's element count (`sizes`) and optimizer state tensors (`slots`)."""
     trained = [param for param in sizes if param.requires_grad]
     return StateBytes(
         weights=sum(size * param.element_size() for param, size in sizes.items()),

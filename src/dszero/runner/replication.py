@@ -1,4 +1,4 @@
-"""Keeps what is not sharded equal on all ranks, at the moments when DDP does."""
+"""Broadcasts replicated weights and buffers from rank 0, at the same points as DDP."""
 
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ def ignored_by_ddp(module: nn.Module) -> set[str]:
 
 
 def broadcast_weights(module: nn.Module) -> None:
-    """One at a time, because a model for stage 3 may lie on the host and not fit on the device."""
+    """Broadcasts weights one at a time, because a stage-3 model may be on the host and not fit on the device."""
     ignored = ignored_by_ddp(module)
     for name, param in module.named_parameters():
         if name not in ignored and not owners.owner_of(param):

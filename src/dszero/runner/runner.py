@@ -1,4 +1,4 @@
-"""The life of one run: a module, its optimizers and one engine."""
+"""Manages the lifecycle of one run: a module, its optimizers and one engine."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ class Runner:
     def __init__(
         self, context: Context, loop_facts: Callable[[], Facts], local_ranks: int, splitter: Splitter | None = None
     ) -> None:
-        """`loop_facts` gives the training loop's settings. A pipeline needs a `splitter`."""
+        """`loop_facts` returns the training loop's settings. A pipeline needs a `splitter`."""
         self.context = context
         self.settings = context.settings
         self.view = context.view
@@ -61,10 +61,10 @@ class Runner:
         self.device = context.device
         self.local_ranks = local_ranks
         self.config: dict[str, Any] | None = None
-        """The dict that the latest engine was given."""
+        """The DeepSpeed config of the most recent engine."""
         self.loss_scale: LossScale | None = None
         self.sync = True
-        """False inside an accumulation window."""
+        """Whether to sync gradients in this backward. It is False inside an accumulation window."""
         raise_problems(own_ep_size_problems(self.module))
         self.plan = ParallelPlan.of(self.module, self.settings, self.dims)
         if splitter is not None and self.plan.pipeline is not None:
@@ -83,7 +83,7 @@ class Runner:
     # Start
 
     def shard(self, convert: Callable[[nn.Module], Any]) -> None:
-        """Shards the weights, casts them with `convert`, moves them to the device, and makes the ranks equal."""
+        """Shards the weights, casts them with `convert`, moves them to the device, and broadcasts rank 0's values."""
         module = self.module
         self.plan.shard(replication.broadcast_weight, split_stages=False)
         convert(module)
@@ -97,7 +97,7 @@ class Runner:
         self.view.attach()
 
     def prepare(self, problems: Iterable[str] = (), gatherers: Sequence[str] = ()) -> None:
-        """Raises the run's problems together with the front end's, and then applies the transforms.
+        """Raises any config problems, including the front end's `problems`, and then applies the transforms.
 
         `gatherers` names the user's hooks that will need all-gathered gradients.
         """
@@ -115,7 +115,7 @@ class Runner:
         parallelize(self.module, self.plan, self.context)
 
     def start(self) -> None:
-        """Starts the engine, or restarts it if more parameters train than it covers. Otherwise this is cheap."""
+        """Starts the engine, or restarts it if new parameters have become trainable. Otherwise this is cheap."""
         view = self.view
         training = self.context.training
         engine = self.context.engine
@@ -170,7 +170,7 @@ class Runner:
         return engine
 
     def facts(self, leaves: Collection[nn.Module] = ()) -> Facts:
-        """`leaves` are the modules that ZeRO-3 all-gathers at once."""
+        """Collects the facts that the config is resolved from. `leaves` are the ZeRO-3 leaf modules."""
         params = list(self.module.parameters())
         leading = next((param for param in params if param.requires_grad), params[0] if params else None)
         gathered_together = (each.parameters(recurse=each in leaves) for each in self.module.modules())
@@ -211,7 +211,7 @@ class Runner:
         return (self.settings.gathers_weights or self.dims.pp > 1) and self.device != _HOST
 
     def _fits(self, device: torch.device) -> bool:
-        """Whether every rank has room for the full weights, and as much again to work in."""
+        """Returns whether every rank has room for twice the full weights, which leaves working memory."""
         sharers = self.local_ranks if device == _HOST else 1
         return not ranks.any_rank(2 * weight_bytes(self.module.parameters()) * sharers > capacity.free_bytes(device))
 
@@ -244,7 +244,7 @@ class Runner:
         self._all_gather_gradients_if_asked()
 
     def clip(self, optimizer: Optimizer, limit: float, by_value: bool) -> Tensor:
-        """Returns whether any gradient was clipped."""
+        """Clips the optimizer's gradients, and returns whether any was clipped."""
         self.engine.reduce_pending(self.scale)
         return clip(gradients_of(optimizer), limit, by_value)
 
@@ -266,7 +266,7 @@ class Runner:
 
         if self.loss_scale is None:
             return optimizer.step(closure=full_closure, **kwargs)
-        # As in torch's mixed precision, an overflow keeps the optimizer from being called at all.
+        # As with torch's GradScaler, an overflow skips the optimizer's step entirely.
         finish_gradients()
         for param in parameters_of(optimizer):
             if param.grad is not None and param not in self.view.params:
@@ -285,7 +285,7 @@ class Runner:
     # Evaluation
 
     def begin_evaluation(self, batches: Sequence[int | float]) -> None:
-        """If each forward needs every rank but their numbers of `batches` may differ, all-gathers the weights."""
+        """All-gathers the weights if each forward needs every rank but the ranks' batch counts may differ."""
         if not self.context.couples_data_parallel_ranks or self.dims.world_size == 1 or not self.view.params:
             return
         counts = ranks.all_gather_object(batches)

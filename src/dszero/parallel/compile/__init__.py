@@ -1,1 +1,1 @@
-"""`torch.compile` and DeepCompile: the compiled submodules, graph passes, and a runtime that needs no CUDA."""
+"""Supports `torch.compile` and DeepCompile: compiled submodules, graph passes, and a runtime that needs no CUDA."""

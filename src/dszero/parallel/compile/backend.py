@@ -1,4 +1,4 @@
-"""Starts DeepCompile on an engine, and keeps what it changes in torch to the life of that engine."""
+"""Starts DeepCompile on an engine, and undoes its patches to torch when the engine stops."""
 
 import dataclasses
 import itertools
@@ -25,9 +25,9 @@ _graph_numbers = itertools.count()
 def deepcompile(
     engine: Any, device: torch.device, name: str, phases: Sequence[list[Pass]], profiles: Callable[[], bool]
 ) -> Iterator[Backend]:
-    """Yields the backend for `torch.compile`. `engine.launch_compile_passes(n)` starts phase n, in their order.
+    """Yields the backend for `torch.compile`. `engine.launch_compile_passes(n)` starts `phases[n]`; call it in order.
 
-    `profiles` tells whether the present phase runs its graphs as it compiles them.
+    `profiles` returns whether the current phase profiles (runs) its graphs while compiling them.
     """
     from deepspeed.compile import util
 
@@ -37,23 +37,23 @@ def deepcompile(
         scope.enter_context(patches.rank_local_compilation(profiles))
         handle = load_op("DeepCompileBuilder", device) if device.type == "cuda" else portable.runtime()
         scope.enter_context(patches.own_runtime(handle))
-        # The engine would compile the whole step. `disable` keeps its eager backend from tracing its own result.
+        # Take only the backend, not a compiled whole step. `disable` stops the eager backend re-tracing its output.
         with replaced(engine.module, "compile", lambda backend, **_: found.append(backend)):
             engine.compile(_NAME_IN_DEEPSPEED[name], {"disable": True}, list(enumerate(phases)))
-        engine._release_deepcompile_dynamo_config()  # It lets weights have dynamic shapes, on which guards then fail.
+        engine._release_deepcompile_dynamo_config()  # That config allows dynamic weight shapes, which then fail guards.
         util.pre_backward_hooks.clear()
         util.post_backward_hooks.clear()
         yield lambda graph, inputs: _compile(found[0], graph, inputs)
 
 
 def _compile(backend: Backend, graph: GraphModule, inputs: list[Any]) -> Any:
-    # Upstream tells graphs apart by their frame, which equal modules share, as does a recompilation.
+    # DeepSpeed identifies graphs by frame id, which identical modules and recompilations share.
     graph.meta["dynamo_compile_id"] = dataclasses.replace(
         graph.meta["dynamo_compile_id"], frame_id=next(_graph_numbers)
     )
     with ExitStack() as scope:
         for each in inputs:
-            if isinstance(each, nn.Parameter) and not hasattr(each, "param_id"):  # It insists, even for a frozen one.
+            if isinstance(each, nn.Parameter) and not hasattr(each, "param_id"):  # Required even if it is frozen.
                 vars(each)["param_id"] = -1
                 scope.callback(vars(each).pop, "param_id")
         return backend(graph, inputs)

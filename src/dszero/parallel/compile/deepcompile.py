@@ -1,4 +1,4 @@
-"""DeepCompile as an engine's `Reduction`: nodes in the compiled graphs hand over the gradients."""
+"""Implements an engine's `Reduction` with DeepCompile, where nodes in the compiled graphs reduce the gradients."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,7 +22,7 @@ from dszero.zero.reduction import Gradients
 
 
 class DeepCompile:
-    """Stages 1 and 2. Both use the runtime's stage-2 executor: inside a window, stage 1 just keeps `p.grad`."""
+    """Runs stages 1 and 2, both on the stage-2 executor. During accumulation, stage 1 just keeps `p.grad`."""
 
     overwrites_gradients = False
 
@@ -73,7 +73,7 @@ class DeepCompile:
         self._lend_buffers({})
 
     def stepping(self, batch: Any, training: bool) -> AbstractContextManager[None]:
-        """The scope of the user's step. Every rank must enter it."""
+        """Returns a context manager that wraps the user's step. Every rank must enter it."""
         return nullcontext()
 
     def backward(

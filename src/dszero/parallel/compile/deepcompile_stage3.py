@@ -1,4 +1,4 @@
-"""DeepCompile at stage 3: graphs gather and release weights themselves, and eager code gathers what it touches."""
+"""Runs DeepCompile at stage 3. Graphs all-gather and release their weights; eager code all-gathers on access."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -39,8 +39,8 @@ _WAY_OUT = "Use compile.method='torch', or stage 2."
 
 
 class Stage3DeepCompile(DeepCompile):
-    """The engine's passes that prefetch and keep weights profile on all ranks together. So they take over only while
-    no rank can come to compile alone: each unit is one graph, with inputs of one shape on all ranks."""
+    """DeepSpeed's tuned passes (prefetch, selective gather) profile collectively, so they are used only while no rank
+    can recompile alone: each unit must be a single graph, with the same input shapes on all ranks."""
 
     TUNING_DEVICES: ClassVar[tuple[str, ...]] = ("cuda",)
     overwrites_gradients = True
@@ -60,14 +60,14 @@ class Stage3DeepCompile(DeepCompile):
         from torch._dynamo.eval_frame import set_code_exec_strategy
         from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-        # Called from eager code, it would be compiled by itself, and would then take that code for a graph.
+        # If eager code calls `__getitem__`, Dynamo would compile it alone, and it would mistake its caller for a graph.
         eager = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
         set_code_exec_strategy(ZeROOrderedDict.__getitem__.__code__, eager)
         self._params = list(self.root.parameters())
         self._phase = _PLAIN
         self._steps = 0
         self._gathered: dict[int, None] = {}
-        """The weights of the latest forwards, in the order of their first use."""
+        """Ids of the weights all-gathered in the latest forwards, in order of first use."""
         self._graph_calls = 0
         self.layout.gathering.remove_hooks()
         for hook in self.layout.zero._leaf_module_hooks:
@@ -81,7 +81,7 @@ class Stage3DeepCompile(DeepCompile):
     def _phases(self) -> list[list[Pass]]:
         from deepspeed.compile.passes import prefetch, selective_gather, zero3_compile
 
-        reduce = passes.Reduce(returns=False)  # A whole gradient must not outlive its reduction.
+        reduce = passes.Reduce(returns=False)  # A full gradient must not outlive its reduction.
         tuned = [zero3_compile.add_z3_gather_release, prefetch.schedule_prefetch, selective_gather.selective_gather]
         plain: list[Pass] = [passes.gather_and_release, reduce]
         return [plain, [passes.separate_gradients, *tuned, passes.remove_upstreams_reductions, reduce], plain]
@@ -113,7 +113,7 @@ class Stage3DeepCompile(DeepCompile):
             self._accumulators = list(map(_accumulator, self.shards))
 
     def _require_equal_gathers(self) -> None:
-        """Gathers of equal size go through unnoticed, and would mix the slices of different weights."""
+        """Raises if the ranks all-gathered different weights. With equal sizes, that silently mixes their shards."""
         gathered = list(self._gathered)
         self._gathered = {}
         if orders := differing(gathered):
@@ -131,14 +131,14 @@ class Stage3DeepCompile(DeepCompile):
     @override
     def stepping(self, batch: Any, training: bool) -> Iterator[None]:
         self._choose_phase(batch, training)
-        # The engine's hook that sets this mark is off. With it, a use of a weight gathers it.
+        # DeepSpeed's hook that sets this flag is disabled. With the flag set, accessing a weight all-gathers it.
         with replaced(self.root._parameters, "_in_forward", True):
             yield
         if not training:
             self._require_equal_gathers()
 
     def _choose_phase(self, batch: Any, training: bool) -> None:
-        if self._phase != _PLAIN:  # Weights that are kept whole may have been edited since.
+        if self._phase != _PLAIN:  # Invalidate persistent gathered weights, which may have been modified since.
             self.runtime.start_backward(True)
             torch.ops.dc.end_backward(torch.empty(0), EXECUTOR, False)
         self._steps += training
@@ -156,12 +156,12 @@ class Stage3DeepCompile(DeepCompile):
             return None
         leaves = (each.shape if isinstance(each, Tensor) else each for each in tree_leaves(arguments))
         self.may_tune = self.may_tune and not differing([x for x in leaves if isinstance(x, tuple | Real)])
-        # A rank might compile alone now, and the tuned passes need all. The next step goes back to the plain ones.
+        # Run eagerly: a rank might recompile alone, and the tuned passes need all ranks. The next step drops them.
         return None if self._phase == _TUNED and not self.may_tune else self._calling(module)
 
     @contextmanager
     def _calling(self, module: nn.Module) -> Iterator[None]:
-        """Between the graphs of a unit, a module's own lookup of a weight gathers it, and tells this object."""
+        """Wraps a unit's call, so that eager code between its graphs all-gathers weights on access and reports it."""
         from torch._dynamo.exc import BackendCompilerFailed
 
         lookups = [each._parameters for each in module.modules() if hasattr(each._parameters, "_in_forward")]
@@ -180,7 +180,7 @@ class Stage3DeepCompile(DeepCompile):
                 raise
             finally:
                 _mark(lookups, False)
-        # Past a break, a graph may depend on the data, and so be compiled on one rank alone.
+        # After a graph break, a graph may be data-dependent, and so be compiled on one rank only.
         self.may_tune = self.may_tune and not ranks.any_rank(self._graph_calls > calls + 1)
 
     def record_gathered_param(self, param: Tensor) -> None:
@@ -223,7 +223,7 @@ class Stage3DeepCompile(DeepCompile):
 
 @contextmanager
 def _without_guards(params: Sequence[Tensor]) -> Iterator[None]:
-    """Graphs take the empty tensors as they are."""
+    """Suspends the guards of sharded parameters, since graphs take the empty tensors as they are."""
     sharded = list(filter(guard.is_guarded, params))
     try:
         for param in sharded:
@@ -238,7 +238,7 @@ _named_parameters = nn.Module.named_parameters
 
 
 def _looked_up_parameters(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-    """Eager code gathers a weight by looking it up, which `named_parameters` does not do."""
+    """Replaces `named_parameters`, which skips the attribute lookup that all-gathers a weight in eager code."""
     for name, param in _named_parameters(module, *args, **kwargs):
         if not torch.compiler.is_compiling():
             owner = next(each for each in module.modules() if any(own is param for own in each._parameters.values()))
@@ -257,7 +257,7 @@ def _mark(lookups: Sequence[Any], in_forward: bool) -> None:
 
 @runs_unguarded
 def _accumulator(param: Tensor) -> Any:
-    """Autograd's node for the parameter, which remembers the shape that it had when the node was made."""
+    """Returns the parameter's AccumulateGrad node, created at the full shape because the node records that shape."""
     data = param.data
     param.data = data.new_empty(()).expand(shape_of(param))
     try:

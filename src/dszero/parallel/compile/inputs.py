@@ -1,4 +1,4 @@
-"""What a graph at stage 3 may do with a weight, of which it is given only an empty tensor."""
+"""Handles views and in-place edits of weights in a stage-3 graph, which receives only empty tensors for them."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 
 
 def copy_returned_views(graph: GraphModule, inputs: list[Any]) -> None:
-    """torch would make such a view anew after the call, from the empty tensor."""
+    """Clones outputs that are views of a weight. torch would rebuild them after the call, from the empty tensor."""
     weights = _weights_by_storage(graph, inputs)
     output = graph.graph.output_node()
     for node in [node for node in output.all_input_nodes if _storage_of(node) in weights]:

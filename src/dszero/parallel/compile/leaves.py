@@ -1,4 +1,4 @@
-"""`torch.compile` at stage 3. A compiled module is gathered as one, since hooks inside it would break its graph."""
+"""Supports `torch.compile` at stage 3. A compiled module is a ZeRO-3 leaf, since inner hooks would break its graph."""
 
 import functools
 from collections.abc import Iterator
@@ -15,19 +15,19 @@ from dszero.zero.patches.leaf_modules import ONLY_FOR_GATHERING
 
 
 def mark_as_leaf(module: nn.Module) -> None:
-    """For the next engine, which takes the mark off when it stops."""
+    """Marks the module as a ZeRO-3 leaf for the next engine, which removes the mark when it stops."""
     vars(module._modules.get("_orig_mod") or module)["_z3_leaf"] = ONLY_FOR_GATHERING
 
 
 @contextmanager
 def calling(module: nn.Module, arguments: Any = None) -> Iterator[None]:
-    # The engine's own `linear` would break the graph, and is there only to avoid saving the weight.
+    # DeepSpeed's patched `linear` would break the graph, and exists only to avoid saving the weight.
     with replaced(nn.functional, "linear", torch._C._nn.linear), _without_saving_weights(module):
         yield
 
 
 def _without_saving_weights(module: nn.Module) -> AbstractContextManager[None]:
-    """A graph saves views of the weights for its backward, which would keep them whole. These are made anew."""
+    """Rebuilds saved views of weights in the backward. Saving the views would keep the full weights in memory."""
     if not torch.is_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
         return nullcontext()
     by_storage: dict[int, Tensor] = {}
@@ -53,7 +53,7 @@ def _without_saving_weights(module: nn.Module) -> AbstractContextManager[None]:
 
 @contextmanager
 def users_graphs_as_leaves(module: nn.Module) -> Iterator[None]:
-    """For the submodules that the user has compiled."""
+    """Prepares the submodules that the user compiled to run as ZeRO-3 leaves."""
     with ExitStack() as scope:
         for parent in list(module.modules()):
             for name, child in parent.named_children():
@@ -73,7 +73,7 @@ def _call(module: nn.Module, compiled: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Shell(nn.Module):
-    """In the place of torch's wrapper, which would pass what the engine notes on it to the module inside."""
+    """Replaces torch's `OptimizedModule`, which would forward the attributes DeepSpeed sets to the inner module."""
 
     def __init__(self, wrapper: Any) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
-"""Our graph passes, in the form that `engine.compile(schedule=...)` calls. Each edits its graph and returns None.
+"""Defines graph passes for `engine.compile(schedule=...)`. Each edits its graph in place and returns None.
 
-For a pass that returns a graph, DeepCompile profiles with collectives, which would hang a rank that recompiles alone.
+If a pass returns a graph, DeepCompile profiles it with collective ops, which would hang a rank that recompiles alone.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ Pass = Callable[..., GraphModule | None]
 
 @dataclass(frozen=True)
 class Context:
-    """What DeepCompile passes, in its order."""
+    """The positional arguments that DeepCompile gives to a pass, in order."""
 
     module: GraphModule
     graph_id: int
@@ -32,12 +32,12 @@ class Context:
 
     @property
     def inputs(self) -> dict[int, int]:
-        """The id of each parameter, by its place among the forward's inputs and the backward's outputs."""
+        """Maps each parameter's position in the forward's inputs (and the backward's outputs) to its id."""
         return {place: number for place, number, _ in self.profiles[self.graph_id].param_indices}
 
 
 class Reduce:
-    """Puts a node that hands a gradient to the reducer right behind the node that makes it.
+    """Inserts a node that passes each gradient to the reducer, directly after the node that computes it.
 
     With `returns`, autograd gets the gradient as well, so hooks and `torch.autograd.grad` work as in eager code.
     """
@@ -64,7 +64,7 @@ class Reduce:
 
 
 def gather_and_release(*arguments: Any) -> None:
-    """The engine's own nodes, without its profiler and scheduler. Each gather starts one weight ahead of its use."""
+    """Adds DeepSpeed's all-gather and release nodes without its profiler or scheduler, prefetching one weight."""
     from deepspeed.compile.passes.zero3_compile import add_gather_and_release
     from deepspeed.compile.util import get_deepcompile_handle
 
@@ -85,7 +85,7 @@ def gather_and_release(*arguments: Any) -> None:
     for wait in sorted(waits, key=position.__getitem__):
         gather: Any = wait.args[0]
         (earlier or wait).prepend(gather)
-        if earlier is not None:  # The op ignores this argument, so it can hold Inductor to our order on every rank.
+        if earlier is not None:  # The op ignores this argument; the dependency fixes Inductor's order on all ranks.
             gather.update_arg(0, earlier.args[0])
         earlier = wait
     for wait in [wait for wait in _nodes_of(graph, torch.ops.dc.wait_allgather.default) if not wait.users]:
@@ -93,13 +93,13 @@ def gather_and_release(*arguments: Any) -> None:
         graph.erase_node(wait)
         graph.erase_node(unused)
     for node in graph.find_nodes(op="placeholder"):
-        if node.name in parameters.param_names:  # As it will be passed: partitioned.
+        if node.name in parameters.param_names:  # The weight is passed in partitioned, as an empty tensor.
             node.meta["val"] = node.meta["val"].new_empty(0)
     module.recompile()
 
 
 def separate_gradients(*arguments: Any) -> None:
-    """Upstream's pass takes a weight's gradient away from all its users, and `x + weight` gives both the same one."""
+    """Clones shared gradients, as in `x + weight`, since DeepSpeed's pass takes a weight's gradient from all users."""
     context = Context(*arguments)
     graph = context.module.graph
     outputs = _outputs(graph)
@@ -112,7 +112,7 @@ def separate_gradients(*arguments: Any) -> None:
 
 
 def remove_upstreams_reductions(*arguments: Any) -> None:
-    """Return the gradients again, for `Reduce`."""
+    """Removes DeepSpeed's reduction nodes and makes the gradients graph outputs again, for `Reduce` to handle."""
     context = Context(*arguments)
     graph = context.module.graph
     place_of = {number: place for place, number in context.inputs.items()}

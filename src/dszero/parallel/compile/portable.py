@@ -1,12 +1,12 @@
-"""DeepCompile's native extension, on `torch.distributed`, for devices without CUDA.
+"""Reimplements DeepCompile's CUDA-only native extension on `torch.distributed`, for devices without CUDA.
 
-It keeps the rules of the C++ source (`csrc/compile` in DeepSpeed), so that a run on it says something about CUDA:
+It follows the semantics of the C++ source (`csrc/compile` in DeepSpeed), so that its runs are representative of CUDA:
 
 - Each graph id has an executor, which accepts only the parameters that it was registered with.
-- Gradients are divided by the ranks, and reduced a bucket at a time, when the next does not fit or the backward ends.
-- An executor's first reduction of a parameter overwrites its buffer. Later ones add, until a window ends.
-- A gathered weight is reused until its last user releases it, which empties its storage. A persistent one is reused
-  until a window ends.
+- Gradients are divided by the world size and bucketed. A bucket is reduced when it is full or the backward ends.
+- An executor's first reduction of a parameter overwrites its buffer. Later ones add, until accumulation ends.
+- An all-gathered weight is reused until its last user releases it, which frees its storage. A persistent one is
+  reused until the accumulation window ends.
 
 Stage 1's executor and the offloading of activations and parameters are left out, since dszero does not use them.
 """
@@ -54,7 +54,7 @@ class _Executor:
         self.has_reduced = dict.fromkeys(ids, False)
         self.users_left = dict.fromkeys(ids, 0)
         self.buckets: dict[torch.dtype, list[_Bucket]] = {}
-        """The first is being filled, and the others may be on their way."""
+        """Buckets per dtype. The first is being filled, and the others may be in flight."""
         self.ends_window = False
 
 
@@ -72,7 +72,7 @@ class Runtime:
         self._executors: dict[int, _Executor] = {}
         self._is_profiling = False
         self.splits: dict[int, FlatShardSpec] = {}
-        """The native runtime knows only its own slices. On gloo it pays to know whose the others are."""
+        """Shard layout per parameter id. The native runtime needs none, but on gloo it is faster to send to owners."""
 
     def reset(self) -> None:
         self._executors.clear()
@@ -123,7 +123,7 @@ class Runtime:
         return gradient.new_empty(0)
 
     def _flush(self, executor: _Executor, buckets: list[_Bucket]) -> None:
-        """Send the first bucket off, and make the one that left longest ago the first."""
+        """Starts reducing the current bucket, then finishes the oldest in-flight bucket and reuses it."""
         sent = buckets.pop(0)
         if sent.parts:
             sent.work = self._start_reduction(sent)
@@ -162,7 +162,7 @@ class Runtime:
         if release_buckets:
             executor.buckets.clear()
 
-    # Gathering
+    # All-gathers
 
     def allgather_param(self, _: Any, graph: int, number: int, dtype: torch.dtype | None = None) -> Tensor:
         parameter = self._parameters[number]
@@ -173,7 +173,7 @@ class Runtime:
                 parameter.gathered = parameter.weight.new_empty(group.size() * len(parameter.weight), dtype=dtype)
             parts = parameter.gathered.view(group.size(), -1).unbind()
             parts[group.rank()].copy_(parameter.weight.detach())
-            # On gloo these take a third of the time of an all-gather.
+            # On gloo, these broadcasts take a third of the time of an all-gather.
             parameter.gathering = [group.broadcast(part, rank) for rank, part in enumerate(parts)]
             parameter.is_valid = True
         assert parameter.gathered is not None
@@ -220,7 +220,7 @@ class Runtime:
 
 @functools.cache
 def runtime() -> Runtime:
-    """Defines `torch.ops.dc`, which the native extension then cannot do in this process."""
+    """Creates the runtime and defines `torch.ops.dc`. The native extension then cannot load in this process."""
     it = Runtime()
     operations = {
         "reduce_grad(Tensor a, int graph_id, int id) -> Tensor": (it.reduce_grad, lambda a, *_: a.new_empty(0)),
@@ -243,7 +243,7 @@ def runtime() -> Runtime:
             for name in ("offload_tensor", "reload_tensor", "wait_offload", "wait_reload")
         },
     }
-    vars(it)["library"] = library = torch.library.Library("dc", "FRAGMENT")  # The ops live as long as it does.
+    vars(it)["library"] = library = torch.library.Library("dc", "FRAGMENT")  # The ops die with the Library object.
     for schema, (kernel, meta) in operations.items():
         name = library.define(schema)
         library.impl(name, kernel, "CompositeExplicitAutograd")

@@ -1,7 +1,7 @@
-"""Hands each gradient of a backward to DeepCompile's runtime, as early as it can and exactly once.
+"""Passes each gradient of a backward to DeepCompile's runtime, as early as possible and exactly once.
 
-Upstream gives each graph an executor of its own, and each overwrites what the others have reduced of a weight that they
-share. Here one executor serves all graphs, and the eager code between them.
+DeepSpeed gives each graph its own executor, and they overwrite each other's reduced gradients for a shared weight.
+Here one executor serves all graphs, and the eager code between them.
 """
 
 from collections import Counter
@@ -21,14 +21,14 @@ _library.define("reduce_gradient(Tensor gradient, int slot, bool is_returned) ->
 
 
 def _reduce_gradient(gradient: Tensor, slot: int, is_returned: bool) -> None:
-    """Equal blocks share a graph, so only autograd knows whose gradient this is: that of input number `slot`."""
+    """Reduces the gradient of input `slot`. Identical blocks share a graph, so only autograd knows the parameter."""
     node: Any = torch._C._current_autograd_node().next_functions[slot][0]
     if Reducer.active is not None and hasattr(node, "variable") and _will_accumulate(node):
         Reducer.active.from_graph(node.variable, gradient, is_returned)
 
 
 def _will_accumulate(node: Any) -> bool:
-    """Not for a weight that was frozen after the forward, or that the backward's `inputs` leave out."""
+    """Returns False for a weight that was frozen after the forward, or that the backward's `inputs` leave out."""
     try:
         return node.variable.requires_grad and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # Inside `torch.autograd.grad`.
@@ -41,7 +41,7 @@ reduce_gradient = torch.fx.node.has_side_effect(torch.ops.dszero.reduce_gradient
 
 
 class Reducer:
-    """All ranks reduce in one order, whatever their graphs: that in which rank 0's first backward made gradients."""
+    """Reduces gradients in the same order on all ranks, whatever their graphs: that of rank 0's first backward."""
 
     active: ClassVar["Reducer | None"] = None
 
@@ -49,13 +49,13 @@ class Reducer:
         self.ids = ids
         self._device = device
         self.inside = self.outside = 0
-        """How many gradients of the latest backward were handed over inside a graph, and how many outside."""
+        """Numbers of gradients in the latest backward that were reduced inside and outside compiled graphs."""
         self.on_progress: Callable[[float], None] = lambda _: None
         self._order = list(reversed(list(ids)))
         self._has_learnt_order = False
 
     def run(self, backward: Callable[[], None], loss: Tensor | None) -> list[Tensor]:
-        """Returns the parameters that have a gradient on any rank."""
+        """Runs `backward` and reduces its gradients. Returns the parameters that have a gradient on any rank."""
         self._uses = _uses_of_leaves(loss)
         self._due = [p for p in self._order if p.requires_grad or p.grad is not None]
         self._sent = self.inside = self.outside = 0
@@ -81,7 +81,7 @@ class Reducer:
             self._add(param, gradient)
 
     def from_autograd(self, param: Tensor) -> None:
-        """Autograd has added up all that reached the parameter."""
+        """Takes `param.grad`, once autograd has accumulated all contributions to it."""
         gradient = param.grad
         param.grad = None
         if param in self._also_returned:
@@ -115,14 +115,14 @@ class Reducer:
             elif param in self._partial and param not in self._complete:
                 self.outside += 1
                 self._offer(param, self._partial.pop(param))
-        # Zeros go out before the ranks compare notes, because another rank may be waiting for this one's bucket.
+        # Send zeros for missing gradients before the all-reduce below: another rank may be waiting for this bucket.
         for param in self._due[self._sent :]:
             self._send(param, self._complete.get(param))
         self.on_progress(1.0)
         params = list(self.ids)
         notes = ranks.all_reduce_max([(param in self._complete) + 2 * (param in self._partial) for param in params])
         for param, note in zip(params, notes, strict=True):
-            if note >= 2:  # A reentrant checkpoint hid a use of it. The executor adds this to what it has.
+            if note >= 2:  # A reentrant checkpoint hid a use of the parameter. The executor adds this late part.
                 self._send(param, self._partial.get(param))
         torch.ops.dc.end_backward(torch.empty(0), EXECUTOR, False)
         if not self._has_learnt_order:
@@ -136,12 +136,12 @@ class Reducer:
 
 
 def has_users_hooks(param: Tensor) -> bool:
-    """One hook after accumulation is our own."""
+    """Returns whether the user has hooks on the gradient. One post-accumulate hook is dszero's own."""
     return bool(param._backward_hooks) or len(param._post_accumulate_grad_hooks or ()) > 1
 
 
 def _uses_of_leaves(loss: Tensor | None) -> Counter[Tensor]:
-    """How many nodes of the loss's graph give each parameter a gradient."""
+    """Counts the nodes in the loss's autograd graph that contribute a gradient to each parameter."""
     uses: Counter[Tensor] = Counter()
     waiting = [loss.grad_fn] if loss is not None and loss.grad_fn else []
     seen = set()

@@ -1,4 +1,4 @@
-"""What the compiler has done in a run."""
+"""Collects and formats a run's compilation statistics."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from dszero.config.memory import format_bytes
 
 
 class Compilations:
-    """Dynamo counts for the whole process, so this adds up the changes around our own calls."""
+    """Counts one run's compilations, as differences in Dynamo's process-wide counters around dszero's calls."""
 
     def __init__(self) -> None:
         self.graphs = 0
         self.seconds = 0.0
         self.breaks: Counter[str] = Counter()
-        """By cause."""
+        """Number of graph breaks per cause."""
 
     @contextmanager
     def counting(self) -> Iterator[None]:

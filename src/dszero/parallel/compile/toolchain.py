@@ -1,4 +1,4 @@
-"""Whether this machine can build what compiled training needs. Each function yields problems."""
+"""Checks that this machine has the build tools for compiled training. Each function yields error messages."""
 
 import os
 import shutil

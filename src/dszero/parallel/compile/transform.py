@@ -32,7 +32,7 @@ def apply_compile(module: nn.Module, context: Context) -> nn.Module:
 
 
 class _Compiler:
-    """DeepCompile's passes only concern gradients, so a run that only evaluates uses plain `torch.compile`."""
+    """Compiles a module. Evaluation-only runs use plain `torch.compile`, as DeepCompile only concerns gradients."""
 
     def __init__(self, module: nn.Module, context: Context) -> None:
         self.module = module
@@ -47,7 +47,7 @@ class _Compiler:
     def apply(self) -> None:
         context = self.context
         at_stage_3 = context.settings.gathers_weights
-        # At stage 3, a graph serves one module's weights only, and prefetches within itself.
+        # At stage 3, a graph is tied to one module's weights and only prefetches within itself, so use large graphs.
         gathers_in_graphs = self._is_deep and at_stage_3
         modules = modules_to_compile(self.module, whole=gathers_in_graphs)
         ranks.raise_together(self._problems(modules))

@@ -1,4 +1,4 @@
-"""The submodules that are compiled. The step around them stays eager, so that `self.log` breaks no graph."""
+"""Selects and wraps the submodules to compile. The step itself stays eager, so that `self.log` breaks no graph."""
 
 import functools
 import inspect
@@ -13,18 +13,18 @@ from dszero.utils.modules import can_be_called, outermost, repeated_blocks
 from dszero.utils.patching import replaced
 
 Scope = Callable[[nn.Module, Any], AbstractContextManager[Any] | None]
-"""What surrounds a compiled call of the module, given its arguments. None makes that call eager."""
+"""Takes a module and its arguments, and returns a context manager for the compiled call, or None to run eagerly."""
 
 _GRAPHS_PER_UNIT = 8
 
 
 class Unit:
-    """Stands in for a module's `forward`, so its hooks stay outside the graph and its parameters keep their names."""
+    """Replaces a module's `forward`, so that its hooks stay outside the graph and its parameters keep their names."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._eager = module.forward
-        self.__signature__ = inspect.signature(self._eager)  # Hugging Face's `generate` chooses its arguments by it.
+        self.__signature__ = inspect.signature(self._eager)  # Hugging Face's `generate` inspects the signature.
         self._compiled: Callable[..., Any] | None = None
 
     def compile(self, backend: Any, scope: Scope = lambda *_: nullcontext()) -> None:
@@ -45,12 +45,12 @@ class Unit:
             return self._compiled(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        """A copy of the module, as for an average of the weights, is eager."""
+        """Makes a copy of the module (e.g. for EMA) run eagerly."""
         return functools.partial, (type(self.module).forward, self.module)
 
 
 def modules_to_compile(module: nn.Module, whole: bool) -> list[nn.Module]:
-    """The repeated blocks, or, if there are none or the graphs should be `whole`, the children."""
+    """Returns the repeated blocks, or the outermost callable submodules if there are none or `whole` is set."""
     found = (not whole and repeated_blocks(module)) or outermost(module, can_be_called)
     users = [part for each in compiled_by_user(module) for part in each.modules()] if not whole else []
     return [each for each in found if each not in users and not isinstance(each, torch.jit.ScriptModule)]
@@ -62,10 +62,10 @@ def compiled_by_user(module: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def as_units(modules: Sequence[nn.Module], must_compile: bool) -> Iterator[list[Unit]]:
-    """With `must_compile`, each submodule needs graphs of its own, and no rank may turn eager alone."""
+    """Wraps the modules in units. With `must_compile`, each submodule needs its own graphs, with no eager fallback."""
     units = list(map(Unit, modules))
     config = torch._dynamo.config
-    # The limit is for one function, and units of different shapes share theirs. Past it they would silently be eager.
+    # The limit is per function, which units of different shapes share. Beyond it they would silently run eagerly.
     limit = max(
         config.recompile_limit,
         _GRAPHS_PER_UNIT * sum(len(list(each.modules())) if must_compile else 1 for each in modules),

@@ -24,13 +24,13 @@ _ADVICE = (
 
 
 class Dispatch(Protocol):
-    """Of rows that are sorted by their experts. They arrive sorted by their ranks, and then by their experts."""
+    """One token dispatch. Rows are sent sorted by expert, and arrive sorted by source rank and then by expert."""
 
     arrived: Tensor
     arrivals: list[int]
-    """How many rows come from each rank."""
+    """Number of rows received from each rank."""
     counts: Tensor
-    """How many come from each rank for each of this one's experts."""
+    """Number of rows received from each rank for each local expert."""
 
     def back(self, rows: Tensor) -> Tensor: ...
 
@@ -43,7 +43,7 @@ class TokenDispatcher:
         self._context = context
 
     def dispatch(self, experts: nn.Module, counts: Tensor, rows: Tensor) -> Dispatch:
-        """`counts` says how many of the `rows` go to each expert."""
+        """Sends `rows` to their experts. `counts` is the number of rows for each expert."""
         check_order = functools.partial(self._check_order, self._plan.layers[experts])
         check_order(_FORWARD)
         return _Dispatch(counts, rows, self._plan.dims.group("ep"), check_order)
@@ -63,7 +63,7 @@ class _Dispatch:
         self.counts = heard[:, :-1]
         totals = torch.stack([told[:, :-1].sum(1), self.counts.sum(1), heard[:, -1]])
         self._departures, self.arrivals, need_gradients = totals.tolist()
-        if any(need_gradients) and not rows.requires_grad:  # Sending those back takes every rank.
+        if any(need_gradients) and not rows.requires_grad:  # The backward all-to-all needs every rank.
             rows = rows.detach().requires_grad_()
         self.arrived = self._send(rows, self._departures, self.arrivals, _RETURN)
 

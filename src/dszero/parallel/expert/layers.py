@@ -1,6 +1,6 @@
-"""The forward of a module whose experts are divided. The model's own code routes the tokens and runs the experts.
+"""Implements the expert-parallel forward. The model's own code still routes the tokens and runs the experts.
 
-AutoEP would put a router and weights of its own in their place, and DeepSpeed's `MoE` needs equal batches.
+AutoEP would replace the model's router and weights with its own, and DeepSpeed's `MoE` needs equal batch sizes.
 """
 
 import functools
@@ -34,7 +34,7 @@ def sharded_forwards(plan: ExpertPlan, start_dispatch: StartDispatch) -> Iterato
             weights = [param for param in experts.parameters() if param in placements]
             forward = kind(experts, name, weights, plan, start_dispatch)
             scope.enter_context(method_wrapped(experts, "forward", torch.compiler.disable(forward.run)))
-            # A checkpoint inside an expert calls these again in the backward.
+            # Activation checkpointing inside an expert calls these again in the backward.
             for part in forward.own.modules() if isinstance(forward, _Listed) else ():
                 if not isinstance(part, nn.ModuleList):
                     scope.enter_context(method_wrapped(part, "forward", _run_unguarded))
@@ -42,7 +42,7 @@ def sharded_forwards(plan: ExpertPlan, start_dispatch: StartDispatch) -> Iterato
 
 
 def _run_unguarded(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Past the guard that shows the user's code whole shapes."""
+    """Calls `forward` on the local shards, bypassing the guard that shows full shapes to user code."""
     with unguarded():
         return forward(*args, **kwargs)
 
@@ -86,7 +86,7 @@ class _Stacked(_ShardedExperts):
         choices = torch.arange(own, device=rows.device).repeat(ranks)
         if arrived:
             choices = choices.repeat_interleave(counts.flatten(), output_size=arrived)
-        else:  # The backward must come through here all the same.
+        else:  # Use a dummy row, since the backward must pass through here even with no tokens.
             rows = nn.functional.pad(rows, (0, 0, 0, 1))
             choices = choices[:1]
         with replaced(self._experts, "num_experts", own):
@@ -101,7 +101,7 @@ class _Listed(_ShardedExperts):
         return self._experts.deepspeed_experts[self._dims.index("ep") * count :][:count]
 
     def _run_sharded(self, forward: Callable[..., Tensor], *args: Tensor) -> Tensor:
-        """An expert takes each rank's rows by themselves, as under DDP, since it may mix the rows of a call."""
+        """Calls each expert on each source rank's rows separately, as under DDP, since an expert may mix rows."""
         (slots,) = args
         own = self.own
         _, count, capacity, _ = slots.shape
@@ -110,5 +110,5 @@ class _Listed(_ShardedExperts):
         outputs = [_run_unguarded(expert, rows[None, None]) for expert, rows in zip(itertools.cycle(own), inputs)]
         results = torch.cat([each[0] if isinstance(each, tuple) else each for each in outputs], 2).flatten(0, 2)
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights):
-            results.requires_grad_()  # This rank's experts may be frozen, while another's need its gradients.
+            results.requires_grad_()  # The local experts may be frozen while another rank's need these gradients.
         return dispatch.back(results).unflatten(0, (1, count, capacity))

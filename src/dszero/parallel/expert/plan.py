@@ -1,4 +1,4 @@
-"""Which modules hold experts, and which rank has each."""
+"""Finds the modules that contain experts, and assigns the experts to expert-parallel ranks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from dszero.state.spec import OnRanks, Placement, Shard
 from dszero.utils.modules import derives_from, is_deepspeed_experts
 
 _OF_TRANSFORMERS = ("num_experts", "has_gate", "is_transposed", "_apply_gate")
-"""What its `use_experts_implementation` gives a class. All such classes are called alike."""
+"""Attributes that transformers' `use_experts_implementation` adds to a class. All such classes share a signature."""
 
 
 def is_stacked(module: nn.Module) -> bool:
-    """Whether it holds those of a Hugging Face model, along the first dimension of each weight."""
+    """Returns whether the module has Hugging Face experts, stacked along the first dimension of each weight."""
     return all(hasattr(module, name) for name in _OF_TRANSFORMERS)
 
 
@@ -26,7 +26,7 @@ def count_of(experts: Any) -> int:
 
 
 def own_ep_size_problems(module: nn.Module) -> Iterator[str]:
-    """Under any settings."""
+    """Reports DeepSpeed `MoE` layers built with their own `ep_size`, which is unsupported under any settings."""
     layers = {name: each for name, each in module.named_modules() if derives_from(each, "deepspeed.moe.layer.MoE")}
     if sharded := {name: each.ep_size for name, each in layers.items() if each.ep_size != 1}:
         size = next(iter(sharded.values()))
@@ -41,7 +41,7 @@ class ExpertPlan:
     module: nn.Module
     dims: ParallelDims
     layers: dict[nn.Module, str]
-    """The modules that hold experts, with their names."""
+    """The modules that contain experts, mapped to their names."""
 
     @classmethod
     def of(cls, module: nn.Module, dims: ParallelDims, gathers_weights: bool = False) -> "ExpertPlan":
@@ -61,7 +61,7 @@ class ExpertPlan:
 
     @property
     def can_be_gathered(self) -> bool:
-        """ZeRO-3 needs all ranks to run the same modules."""
+        """Whether ZeRO-3 can be used. It needs all ranks to run the same modules, which DeepSpeed's experts do not."""
         return not any(map(is_deepspeed_experts, self.layers))
 
     def placements(self) -> dict[Tensor, Placement]:

@@ -1,4 +1,4 @@
-"""Looks for an auxiliary loss that a layer hands out by a side door, where the last stage would not miss it."""
+"""Detects an auxiliary loss that a layer outputs as a side effect, which the last stage would silently drop."""
 
 import weakref
 from collections.abc import Iterable, Iterator
@@ -17,13 +17,13 @@ _MODULES_OWN = set(vars(nn.Module()))
 
 
 class Audit(TorchFunctionMode):
-    """Watches the layers of one micro-batch. It slows them, so only some batches have one."""
+    """Records the differentiable scalars of one micro-batch's layers. It is slow, so only some batches are audited."""
 
     def __init__(self) -> None:
         super().__init__()
         self._scalars: list[tuple[weakref.ref[Tensor], str]] = []
         self._followed: list[Any] = []
-        """The graphs of what a later stage has placeholders for, which tell whether it is used."""
+        """`grad_fn`s of the values that later stages get placeholders for. Those detect any use by themselves."""
         self._layer = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -1,4 +1,4 @@
-"""The calls that a step makes of its layers: their order, and how a later stage replays them."""
+"""Records a step's layer calls, checks their order, and replays them on later stages."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,12 +15,12 @@ from dszero.parallel.pipeline.plan import PipelinePlan
 
 @dataclass
 class Call:
-    """All the ways in which a layer hands out values. A later stage gets a placeholder by each of them."""
+    """Records the outputs of a layer call: its result, hooks and attributes. Later stages get placeholders for each."""
 
     name: str
     result: Outline | None = None
     hooked: list[tuple[str, Outline]] = field(default_factory=list)
-    """What the forward hooks of the layer's parts saw. Hugging Face collects a router's logits by such hooks."""
+    """What the forward hooks of the layer's submodules received. Hugging Face collects router logits this way."""
     attributes: list[tuple[str, str, Outline]] = field(default_factory=list)
 
     @contextmanager
@@ -48,16 +48,16 @@ class Call:
 
 
 class Order:
-    """Holds one pass against the list of layers. A layer may be left out, or called several times in a row."""
+    """Checks one forward's call order against the layer list. A layer may be skipped, or repeated consecutively."""
 
     def __init__(self, plan: PipelinePlan) -> None:
         self._plan = plan
         self._layer = -1
         self._called: list[nn.Module] = []
-        """Of the present layer."""
+        """Modules of the current layer that have been called so far."""
 
     def enter(self, module: nn.Module) -> int:
-        """The index of the layer to which this call belongs."""
+        """Records a call of `module`, and returns the index of the layer that it belongs to."""
         plan = self._plan
         ahead = [index for index in plan.places[module] if index >= self._layer]
         if not ahead:

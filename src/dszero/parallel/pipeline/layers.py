@@ -1,4 +1,4 @@
-"""Finds a module's layers, in the order in which it calls them."""
+"""Finds a module's pipeline layers, in call order."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -11,7 +11,7 @@ from dszero.errors import ConfigError, raise_problems, some
 from dszero.utils.modules import decoder_blocks
 
 Layer = list[nn.Module | nn.Parameter]
-"""What is never cut apart."""
+"""Modules and parameters that a stage boundary never separates."""
 
 
 def layers_of(module: nn.Module) -> list[Layer]:
@@ -55,7 +55,7 @@ def _problems(module: nn.Module, layers: list[Layer]) -> Iterator[str]:
 
 
 def _guess(module: nn.Module) -> list[Any]:
-    """The layers of the module's one `nn.Sequential` or Hugging Face decoder."""
+    """Infers the layers from the module's single `nn.Sequential` or Hugging Face decoder."""
     for child in module.modules():
         if isinstance(child, nn.Sequential) and set(child.parameters()) == set(module.parameters()):
             return list(child)
@@ -72,7 +72,7 @@ class _FirstBlock(BaseException):
 
 
 def _decoder_layers(model: Any, blocks: nn.ModuleList) -> list[Any]:
-    """Only a forward tells what comes before the blocks: in OPT, the last norm is registered ahead of them."""
+    """Traces a forward to find what runs before the blocks. Registration order misleads, as with OPT's final norm."""
     rest = list(_beside(model, blocks))
     called: list[nn.Module] = []
 
@@ -92,7 +92,7 @@ def _decoder_layers(model: Any, blocks: nn.ModuleList) -> list[Any]:
 
 
 def _beside(module: nn.Module, blocks: nn.ModuleList) -> Iterator[nn.Module]:
-    """The largest submodules with weights that lie outside the blocks."""
+    """Yields the largest submodules that have weights and are outside the blocks."""
     for child in module.children():
         if child is not blocks and blocks in child.modules():
             yield from _beside(child, blocks)

@@ -15,9 +15,9 @@ from dszero.parallel.pipeline.stage import Crossing, Stage
 
 
 class Instructions:
-    """DeepSpeed's own handlers send a gradient for every floating-point tensor, fail if there is none, and reuse one
-    buffer across dtypes. These first send a header, whenever it has changed. The header goes from host to host, so
-    reading it does not wait for the device."""
+    """Handles the schedule's instructions. DeepSpeed's handlers send a gradient for every floating-point tensor, fail
+    if there is none, and reuse one buffer across dtypes. These send a metadata header first, whenever it changes. The
+    header goes over a CPU group, so reading it does not synchronize the device."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
@@ -34,7 +34,7 @@ class Instructions:
         self._gradients: list[Tensor | None] = []
 
     def run(self) -> float:
-        """Returns the seconds spent in forward and backward passes."""
+        """Runs the schedule, and returns the seconds spent in forward and backward passes."""
         handlers = {
             schedule.ForwardPass: self._forward,
             schedule.BackwardPass: self._backward,
@@ -42,7 +42,7 @@ class Instructions:
             schedule.RecvActivation: self._receive_activations,
             schedule.SendGrad: self._send_gradients,
             schedule.RecvGrad: self._receive_gradients,
-        }  # The others load batches, reduce and step, which the training loop decides.
+        }  # The other instructions load batches, reduce and step, which is up to the training loop.
         kind = schedule.TrainSchedule if self._stage.training else schedule.InferenceSchedule
         for instruction in itertools.chain.from_iterable(
             kind(self._stage.micro_batches, self._dims.pp, self._dims.pp_rank)

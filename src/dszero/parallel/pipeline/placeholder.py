@@ -1,4 +1,4 @@
-"""Stands for a value that another stage has, so that the user's code between the layers can run."""
+"""Provides placeholders for values on other pipeline stages, so that user code between the layers can run."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
 class Placeholder(WithoutStorage):
-    """Has a shape and no values. What is computed from it is a placeholder too, and costs nothing."""
+    """A tensor with a shape but no data. Ops on it return placeholders and compute nothing."""
 
     origin: str
 
@@ -35,7 +35,7 @@ class Placeholder(WithoutStorage):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = dict(kwargs or {})
         first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        # Under inference mode, calls such as `mask.to(hidden)` arrive whole, though they only read a type.
+        # Under inference mode, ops such as `mask.to(hidden)` arrive undecomposed, though they only read a dtype.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result
         device = kwargs.get("device") or first.device
@@ -70,7 +70,7 @@ class Placeholder(WithoutStorage):
         return f"Placeholder(shape={tuple(self.shape)}, for {self.origin})"
 
     def become(self, value: Tensor) -> None:
-        """Turn into `value`, which is spent, for whoever holds this object: `x + block(x)` needs `x` again."""
+        """Swaps in `value`, consuming it, so that existing references see it: `x + block(x)` uses `x` again."""
         self.__class__ = Tensor
         value.__class__ = Placeholder  # type: ignore[assignment]
         vars(value)["origin"] = vars(self).pop("origin")
@@ -105,7 +105,7 @@ class _Form:
 
 @dataclass(frozen=True)
 class Outline:
-    """A value without its tensors' contents, from which a later stage makes placeholders."""
+    """The structure, shapes and dtypes of a value, from which a later stage builds placeholders."""
 
     structure: TreeSpec
     leaves: tuple[Any, ...]
@@ -116,7 +116,7 @@ class Outline:
         return cls(structure, tuple(map(_outline_of, leaves)))
 
     def fill(self, device: torch.device, origin: str, known: dict[int, Tensor] | None = None) -> Any:
-        """`known` has the real tensors, by their place among the leaves."""
+        """Rebuilds the value with placeholders. `known` maps leaf indices to real tensors to use instead."""
         leaves = [
             placeholder_for(leaf.shape, leaf.dtype, torch.device("cpu") if leaf.is_cpu else device, origin)
             if isinstance(leaf, _Form)
@@ -129,7 +129,7 @@ class Outline:
 def _outline_of(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return _Form(tuple(leaf.shape), leaf.dtype, leaf.is_cpu)
-    return leaf if isinstance(leaf, PLAIN) else _Form((), torch.float32, True)  # Such as a cache: it cannot cross.
+    return leaf if isinstance(leaf, PLAIN) else _Form((), torch.float32, True)  # E.g. a cache, which is not sent.
 
 
 def placeholder_for(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, origin: str) -> Placeholder:

@@ -1,4 +1,4 @@
-"""Which stage has which layers, weights and buffers."""
+"""Assigns layers, weights and buffers to pipeline stages."""
 
 import bisect
 import dataclasses
@@ -27,17 +27,17 @@ class PipelinePlan:
     dims: ParallelDims
     layers: list[Layer]
     bounds: list[int]
-    """The index of each stage's first layer, and then the number of layers."""
+    """Index of each stage's first layer, followed by the total number of layers."""
 
     @classmethod
     def of(cls, module: nn.Module, config: PipelineConfig, dims: ParallelDims) -> "PipelinePlan":
-        # Finding a decoder's layers takes a forward, which a module that an earlier run left in stages cannot do.
+        # Finding a decoder's layers needs a forward, which is impossible if an earlier run left the module in stages.
         layers = vars(module).get("_dszero_layers") if is_in_stages(module) else None
         layers = layers if layers and not hasattr(module, "pipeline_layers") else layers_of(module)
         return cls(module, dims, layers, stage_bounds(config, [_size([layer]) for layer in layers]))
 
     def renewed(self) -> "PipelinePlan":
-        """With the same cuts, and any parameters that the user has added in mid-run."""
+        """Returns a plan with the same stage boundaries that includes any parameters added during the run."""
         layers = layers_of(self.module) if hasattr(self.module, "pipeline_layers") else self.layers
         vars(self.module)["_dszero_layers"] = layers
         return dataclasses.replace(self, layers=layers, bounds=[*self.bounds[:-1], len(layers)])
@@ -56,7 +56,7 @@ class PipelinePlan:
         return {param: list(each) for param, each in stages.items()}
 
     def placements(self) -> dict[Tensor, Placement]:
-        """The stages alternate, so that a rank frees the others' weights as fast as it receives its own."""
+        """Returns placements interleaved by stage, so a rank frees other stages' weights as it receives its own."""
         wanted = self.stages_of_parameters()
         by_stage = [[p for p, stages in wanted.items() if stages[0] == stage] for stage in range(self.dims.pp)]
         params = (param for row in itertools.zip_longest(*by_stage) for param in row if param is not None)
@@ -64,7 +64,7 @@ class PipelinePlan:
 
     @torch.no_grad()
     def share_buffers(self) -> None:
-        """Give every rank the buffers of each layer, as that layer's own stage has them."""
+        """Broadcasts each layer's buffers from the stage that owns the layer."""
         done: set[Tensor] = set()
         for stage in range(self.dims.pp):
             modules = [each for layer in self.layers_of_stage(stage) for each in layer if isinstance(each, nn.Module)]
@@ -80,7 +80,7 @@ class PipelinePlan:
 
     @functools.cached_property
     def places(self) -> dict[nn.Module, list[int]]:
-        """The layers that list each module."""
+        """Maps each module to the indices of the layers that list it."""
         places: dict[nn.Module, list[int]] = {}
         for index, layer in enumerate(self.layers):
             for module in (member for member in layer if isinstance(member, nn.Module)):

@@ -1,4 +1,4 @@
-"""Runs a step as a 1F1B pipeline. It only computes local gradients: the engine reduces and steps as ever."""
+"""Runs a step as a 1F1B pipeline. It only computes local gradients: the engine reduces and steps as usual."""
 
 import functools
 import time
@@ -27,19 +27,19 @@ _BATCHES_PER_AUDIT = 100
 
 
 class Splitter(Protocol):
-    """The front end's part. It knows what a step logs and returns, and so how to split and merge it."""
+    """Splits a step into micro-batches and merges what they log and return. The front end implements it."""
 
     def split(
         self, step: Callable[[Any], Any], batch: Any, training: bool, loss_scale: float | None
     ) -> MicroBatches: ...
 
     def merge(self, results: list[Any]) -> Any:
-        """Applies each stage's `MicroBatches.results` on this one, and returns the step's output."""
+        """Applies every stage's `MicroBatches.results` on this stage, and returns the step's output."""
 
 
 @dataclass
 class _Report:
-    """What a stage tells the others at the end of a batch."""
+    """The outcome that a stage broadcasts to the other stages at the end of a batch."""
 
     failure: DSZeroError | None = None
     results: Any = None
@@ -48,7 +48,7 @@ class _Report:
 
 class PipelineSchedule(Schedule):
     def __init__(self, context: Context, plan: Callable[[], PipelinePlan], splitter: Splitter) -> None:
-        """`plan` changes if the user adds layers during the run."""
+        """`plan` is a callable because the plan changes if the user adds layers during the run."""
         super().__init__(context)
         self._plan = plan
         self._splitter = splitter
@@ -61,7 +61,7 @@ class PipelineSchedule(Schedule):
 
     @override
     def share_batch(self, batch: Any) -> Any:
-        """Each stage has its own loader, which may shuffle or augment differently."""
+        """Broadcasts the first stage's batch and a seed, since each loader may shuffle or augment differently."""
         seeded = batch, int(torch.randint(2**31, ()))
         batch, self._seed = broadcast(seeded, self.context.dims, ["pp"], 0, self.context.device)
         return super().share_batch(batch)
@@ -91,7 +91,7 @@ class PipelineSchedule(Schedule):
         failures = [each.failure for each in reports if each.failure]
         if training and ranks.any_rank(bool(failures)):  # The other pipelines would wait for this one's gradients.
             failures = [failure for each in ranks.all_gather_object(failures) for failure in each]
-        if failures:  # After an error of one rank alone, the ranks must not tear down together.
+        if failures:  # Raise a local error as it is: after a failure on one rank, teardown must not be collective.
             raise own_error or min(failures, key=lambda failure: isinstance(failure, PipelineError))
         if training:
             self._correction = 1.0 if dims.is_last_stage else reports[-1].correction  # The last stage has applied it.
@@ -113,7 +113,7 @@ class PipelineSchedule(Schedule):
 
     @contextmanager
     def _keeping_gradients(self) -> Iterator[None]:
-        """The loop may call `zero_grad` between forward and backward, when a pipeline has already run both."""
+        """Stashes the gradients until `backward`, since the loop may call `zero_grad` after the pipeline has run."""
         engine = self.context.engine
         assert engine is not None
         engine.arrivals.require_no_strays()

@@ -1,8 +1,8 @@
-"""One stage's share of the user's step.
+"""Runs one pipeline stage's part of the user's step.
 
-Every stage runs the step on every micro-batch. A layer of an earlier stage computes nothing, and returns placeholders.
-The stage's first layer gets the tensors that crossed the cut. The call of a later stage's layer ends the step, and its
-input is what crosses next. Masks, positions and labels come from the batch, which every stage has.
+Every stage runs the step on every micro-batch. Layers of earlier stages compute nothing and return placeholders. The
+stage's first layer gets the tensors received from the previous stage. Calling a later stage's layer ends the step, and
+that call's input is sent to the next stage. Masks, positions and labels come from the batch, which every stage has.
 """
 
 import functools
@@ -27,48 +27,48 @@ from dszero.utils.patching import replaced
 
 
 class MicroBatches(Protocol):
-    """The user's step, on the micro-batches of one batch."""
+    """Runs the user's step on the micro-batches of one batch."""
 
     count: int
     correction: float
-    """The factor by which the earlier stages must multiply their gradients, once the last has concluded."""
+    """Factor by which earlier stages must multiply their gradients, known once the last stage has concluded."""
 
     def results(self) -> Any:
-        """What the other stages must learn from this one, or None."""
+        """Returns the results that the other stages need from this one, or None."""
 
     def run(self, index: int) -> Tensor | None:
-        """Returns what to differentiate, if anything."""
+        """Runs the step on micro-batch `index`, and returns the loss to backpropagate, if any."""
 
     def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_last: bool) -> Any: ...
 
     def conclude(self, route: Callable[[Any], AbstractContextManager[None]], is_last: bool) -> None:
-        """After the last backward."""
+        """Finishes the batch, after the last micro-batch's backward."""
 
 
 @dataclass
 class Notes:
-    """What a stage tells the next about a micro-batch."""
+    """Metadata that a stage sends to the next one with a micro-batch's activations."""
 
     calls: list[Call]
     places: list[int] = field(default_factory=list)
-    """Of each tensor that crosses, among the leaves of the next layer's arguments."""
+    """Index of each sent tensor among the flattened arguments of the next layer."""
     returned: dict[int, int] = field(default_factory=dict)
-    """For each leaf of the last call's result that crosses as it is, which of the tensors it is."""
+    """Maps leaves of the last call's result that are sent unmodified to their indices among the sent tensors."""
 
 
 @dataclass
 class Crossing:
     tensors: list[Tensor] = field(default_factory=list)
     notes: Notes | None = None
-    """None after a failure, and from the last stage."""
+    """Metadata for the next stage. It is None after a failure, and on the last stage."""
 
 
 class EndOfStage(BaseException):
-    """Ends the step at a later stage's layer. Not an `Exception`, which the user's code might catch."""
+    """Ends the step at a later stage's layer. It is not an `Exception`, which user code might catch."""
 
 
 class Stage:
-    """Serves one batch. After a failure it keeps to the schedule without computing, so that no other stage hangs."""
+    """Runs one batch on this stage. After a failure it follows the schedule without computing, so no stage hangs."""
 
     def __init__(
         self, plan: PipelinePlan, step: MicroBatches, device: torch.device, seed: int, training: bool, audit: bool
@@ -90,7 +90,7 @@ class Stage:
     def intercepting(self) -> Iterator[None]:
         with ExitStack() as scope:
             scope.enter_context(rng.preserved_rng(self.device))
-            # In evaluation, torch's transformer would pass nested tensors between its layers.
+            # In evaluation, the fast path of torch's transformer would pass nested tensors between layers.
             scope.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
             for module in self.plan.places:
@@ -105,7 +105,7 @@ class Stage:
         return placeholder_for(shape_of(param), param.dtype, self.device, f"the weight {self.plan.names[param]}")
 
     def _call(self, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._pass is None or self._pass.is_inside_layer:  # A recomputation, or a part of another layer.
+        if self._pass is None or self._pass.is_inside_layer:  # A recomputation, or a call nested in another layer.
             return forward(*args, **kwargs)
         return self._pass.call(module, forward, args, kwargs)
 
@@ -125,7 +125,7 @@ class Stage:
             self._pass = None
 
     def backward(self, outputs: Crossing, gradients: Sequence[Tensor | None] | None) -> None:
-        """`gradients` is None on the last stage, whose output is the loss."""
+        """Backpropagates `gradients` from `outputs`. They are None on the last stage, whose output is the loss."""
         given = [None] * len(outputs.tensors) if gradients is None else gradients
         pairs = zip(outputs.tensors, given, strict=True)
         roots = [(each, grad) for each, grad in pairs if each.requires_grad and (gradients is None or grad is not None)]
@@ -150,7 +150,7 @@ class Stage:
 
 
 class _Routed:
-    """A pass in which `call` gets each layer's name, a function that runs it, and its arguments."""
+    """A forward that routes each layer through `call`, passing its name, a function that runs it, and its arguments."""
 
     def __init__(self, plan: PipelinePlan, call: Callable[..., Any]) -> None:
         self._plan = plan
@@ -166,7 +166,7 @@ class _Routed:
 
 
 class _Pass:
-    """The forward of one micro-batch."""
+    """The forward of one micro-batch on this stage."""
 
     def __init__(self, stage: Stage, index: int, received: Crossing | None, audit: Audit | None) -> None:
         self.stage = stage
@@ -209,7 +209,7 @@ class _Pass:
         )
         is_last = layer == len(self.plan.layers) - 1
         result = self.stage.step.call_layer(self.plan.names[module], run, (args, kwargs), is_last)
-        # Dropout then depends on no other stage, and later draws are equal on all. A recomputation would not repeat it.
+        # Reseed so all stages have one RNG state after each layer. Not in a checkpoint: recomputation would skip it.
         if owner < own or not _may_be_recomputed():
             rng.reseed(self.stage.device, self.stage.seed, self.index, len(self._calls))
         return result
@@ -227,7 +227,7 @@ class _Pass:
         return earlier[number].replay(self.plan.module, self.stage.device, known)
 
     def _copy_of(self, which: int) -> Tensor:
-        """What was received is a leaf, which a layer could not change in place."""
+        """Returns a cached clone of a received tensor, which is a leaf that a layer could not modify in place."""
         if which not in self._copies:
             self._copies[which] = self._received[which].clone()
         return self._copies[which]
@@ -262,7 +262,7 @@ class _Pass:
             self._order.refuse_other_path(module)
         for which, place in enumerate(self._earlier.places):
             if not isinstance(leaves[place], Placeholder):
-                continue  # It has come with the last layer's result, or this stage could compute it itself.
+                continue  # It came with the previous layer's result, or this stage computed it itself.
             if self.stage.training and _may_be_recomputed():
                 self._refuse_checkpoint(module)
             leaves[place].become(self._received[which].clone())
@@ -301,7 +301,7 @@ def _version(leaf: Any) -> int | None:
 
 
 def _may_be_recomputed() -> bool:
-    """A reentrant checkpoint runs in an autograd function, and the other kind under hooks for saved tensors."""
+    """Detects activation checkpointing: reentrant runs in an autograd function, non-reentrant under saved hooks."""
     if torch.is_inference_mode_enabled():
         return False
     return not torch._C._is_fwd_grad_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

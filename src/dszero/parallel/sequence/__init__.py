@@ -1,1 +1,1 @@
-"""Ulysses sequence parallelism: the ranks that share a batch each run a part of its tokens."""
+"""Ulysses sequence parallelism: the ranks that share a batch each process a shard of the sequence."""

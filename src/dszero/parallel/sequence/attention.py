@@ -1,4 +1,4 @@
-"""Runs a Hugging Face attention function through DeepSpeed's Ulysses, which trades a rank's tokens for some heads."""
+"""Runs Hugging Face attention through DeepSpeed's Ulysses, whose all-to-all turns sequence shards into head shards."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from dszero.errors import ConfigError
 from dszero.utils.patching import replaced, replaced_item
 
 WHOLE_LENGTH = "dszero_whole_length"
-"""A keyword that the model hands down. Unlike any state of ours, it is also there when a block is recomputed."""
+"""Keyword argument that carries the full sequence length. Unlike dszero's state, it is still there in recomputation."""
 
 
 class Attention:
@@ -24,7 +24,7 @@ class Attention:
 
     @contextmanager
     def serving(self, implementation: str) -> Iterator[None]:
-        """DeepSpeed's own registration is for good, for every model, and drops the mask of padding or of a window."""
+        """Patches attention temporarily. DeepSpeed's patch is permanent, global, and drops padding or window masks."""
         from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
         ours = functools.partial(self._attend, ALL_ATTENTION_FUNCTIONS[implementation])
@@ -48,7 +48,7 @@ class Attention:
         if kwargs.get("position_ids") is None:
             kwargs["position_ids"] = torch.arange(length, device=query.device)[None] + length * self._group.rank()
         self.calls += 1
-        # With fewer key heads than ranks, Ulysses overwrites this for good.
+        # With fewer key-value heads than ranks, Ulysses overwrites this attribute and never restores it.
         with replaced(module, "num_key_value_groups", heads // key.shape[1]):
             output, _ = self._ulysses(core, rows, heads, size, key.shape[1])(module, query, key, value, mask, **kwargs)
         return output.unflatten(-1, (heads, size)), None

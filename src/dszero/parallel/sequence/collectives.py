@@ -1,7 +1,7 @@
-"""Joins the ranks' parts of a sequence, which is dimension 1.
+"""Shards and all-gathers tensors along the sequence, which is dimension 1.
 
-Each rank's loss is the whole batch's, and the engine averages over all ranks. So a part's gradient must be the sum of
-what every rank's copy of the whole gives it, and cutting a part is torch's own slicing.
+Each rank computes the full batch's loss, and the engine averages over all ranks. So the backward of an all-gather must
+sum every rank's gradient for a shard, and sharding is plain torch slicing.
 """
 
 from typing import Any
@@ -21,17 +21,17 @@ def own_part(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
 
 
 def entering(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """`own_part`, for a tensor whose gradient the user may ask for, which must be the true one on each rank."""
+    """Shards like `own_part`, but gives each rank the true full gradient, which the user may ask for."""
     return _Enter.apply(whole, group)
 
 
 def joined(part: Tensor, group: dist.ProcessGroup, on_demand: bool = False) -> Tensor:
-    """With `on_demand`, the ranks exchange nothing unless the values are used, which all of them must then do."""
+    """All-gathers the shards. With `on_demand` that waits until the values are used, which all ranks must then do."""
     return once_differentiable(_Join.apply(part, group, on_demand), "parallel.sequence")
 
 
 def unjoined(whole: Tensor) -> Tensor | None:
-    """This rank's part of a tensor that is joined on demand, and has not been yet. It is for `summed` to follow."""
+    """Returns the local shard of an on-demand tensor not yet all-gathered, or None. `summed` must follow it."""
     return _Unjoin.apply(whole) if _is_apart(whole) else None
 
 
@@ -50,7 +50,7 @@ class _OnDemand(Tensor):
     part: Tensor
     group: dist.ProcessGroup
     whole: list[Tensor]
-    """Empty until the first use. Aliases share the list."""
+    """The full tensor, in a list that aliases share and that is empty until first use."""
 
     @staticmethod
     def __new__(cls: type["_OnDemand"], part: Tensor, group: dist.ProcessGroup, whole: list[Tensor]) -> "_OnDemand":
@@ -67,7 +67,7 @@ class _OnDemand(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first = args[0]
         is_alias = func in (aten.detach.default, aten.alias.default)
-        if is_alias or (func is aten.view.default and tuple(args[1]) == first.shape):  # As the engine's hooks make.
+        if is_alias or (func is aten.view.default and tuple(args[1]) == first.shape):  # DeepSpeed's hooks do this.
             return cls(first.part, first.group, first.whole)
         plain_args, plain_kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
         result = func(*plain_args, **plain_kwargs)
@@ -115,7 +115,7 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor, None, None]:
         group = ctx.group
-        if _is_apart(gradient):  # It is the same on all ranks.
+        if _is_apart(gradient):  # The loss's gradient is the same on all ranks, so scaling replaces the sum.
             return gradient.part * group.size(), None, None
         parts = torch.stack(gradient.chunk(group.size(), 1))
         dist.all_to_all_single(received := torch.empty_like(parts), parts, group=group)

@@ -1,6 +1,6 @@
-"""Runs the blocks, the head and the loss of a Hugging Face decoder on this rank's part of the sequence.
+"""Runs the blocks, the head and the loss of a Hugging Face decoder on this rank's shard of the sequence.
 
-The model itself embeds the whole sequence and makes its masks and positions, so those are as without dszero.
+The model still embeds the full sequence and builds its own masks and positions, so those are unchanged.
 """
 
 import copy
@@ -65,7 +65,7 @@ def _decoder_problems(model: Any, dims: ParallelDims) -> Iterator[str]:
 
 class SplitDecoder:
     def __init__(self, model: Any, group: dist.ProcessGroup, attention: Attention, is_on: Callable[[], bool]) -> None:
-        """`is_on` says whether all ranks of `group` are running the same code at the moment."""
+        """`is_on` returns whether all ranks of `group` are currently running the same code."""
         self._model = model
         self._group = group
         self._attention = attention
@@ -73,12 +73,12 @@ class SplitDecoder:
         self._blocks = list(decoder_blocks(model) or ())
         self._signature = inspect.signature(type(model).forward)
         self._length: int | None = None
-        """Of the whole sequence, during a call that is split."""
+        """Full sequence length during a sequence-parallel forward, otherwise None."""
         self._has_labels = self._splits_head = False
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
-        """It wraps `forward`, since `peft` calls that past the hooks."""
+        """Patches the model for sequence parallelism. It wraps `forward` because `peft` bypasses the model's hooks."""
         model = self._model
         head = self._model.get_output_embeddings()
         with ExitStack() as scope:
@@ -181,7 +181,7 @@ class SplitDecoder:
     def _loss(
         self, original: Callable[..., Tensor], logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
-        """The whole batch's loss, from each rank's sum over its own tokens."""
+        """Computes the full batch's loss by all-reducing each rank's sum over its own tokens."""
         part = collectives.unjoined(logits)
         if part is None:
             return original(logits, labels, *args, **kwargs)
@@ -196,9 +196,9 @@ class SplitDecoder:
 
 class _Loss(functools.partial[Tensor]):
     def __reduce__(self) -> Any:
-        """A copy of the model gets the original."""
+        """Makes a copy of the model use the original loss function."""
         return copy.copy, self.args
 
 
 class _NoCache:
-    """In the place of the cache that the model would fill by default. With None, a next call would lack its prefix."""
+    """Marks a default cache that was not filled. With None instead, the next call would silently lack its prefix."""

@@ -1,4 +1,4 @@
-"""Checks in the first step that a plan leaves the model's result as it was. A wrong one need not raise by itself."""
+"""Checks in the first step that a tensor plan preserves the model's result, since a wrong plan may not raise."""
 
 import functools
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ from dszero.utils.patching import OwnHook
 
 @contextmanager
 def comparing_blocks(plan: TensorPlan, view: ShardView) -> Iterator[None]:
-    """At its first call, a block of each class also runs with whole weights."""
+    """Compares one block of each class, at its first call, against a run with all-gathered weights."""
     names = {block: name for name, block in plan.module.named_modules()}
     checked: set[type] = set()
 
@@ -64,7 +64,7 @@ def comparing_blocks(plan: TensorPlan, view: ShardView) -> Iterator[None]:
 
 
 def _trace(block: nn.Module, args: Any, kwargs: Any, plan: TensorPlan, parts: int) -> list[Any]:
-    """This rank's part of what each row layer gets, and the output, in which a residual may drown a fault."""
+    """Returns the output and this rank's shard of each row layer's input, since a residual can mask output errors."""
     seen: list[Tensor] = []
     own = plan.dims.rank % parts
     with ExitStack() as scope:
@@ -76,7 +76,7 @@ def _trace(block: nn.Module, args: Any, kwargs: Any, plan: TensorPlan, parts: in
 
 
 def _smallest_blocks(module: nn.Module, plan: TensorPlan) -> list[nn.Module]:
-    """Those that hold a column and a row layer."""
+    """Returns the smallest callable submodules that contain both a column and a row layer."""
     inner = [block for child in module.children() for block in _smallest_blocks(child, plan)]
     covered = {each for block in inner for each in block.modules()}
     styles = {plan.styles.get(each) for each in module.modules() if each not in covered}
@@ -101,7 +101,7 @@ def _differ(first: Tensor, second: Tensor) -> bool:
 
 
 def require_equal_copies(plan: TensorPlan) -> None:
-    """After a reduction. The ranks of a replica each step their own copy of a weight that is not divided."""
+    """Checks that replicated weights have equal reduced gradients, since each tensor-parallel rank steps its copy."""
     named = [
         (name, p.grad)
         for name, p in plan.module.named_parameters()

@@ -1,6 +1,6 @@
-"""The forward of a divided layer, on the operators of DeepSpeed's AutoTP.
-
-AutoTP would put layers and parameters of its own in their place, which the user's optimizer and hooks do not know.
+"""Implements the forward of tensor-parallel linear layers with the autograd functions of DeepSpeed's AutoTP.
+AutoTP itself replaces the layers and parameters with its own, which the user's optimizer and hooks do not know.
+torch's `parallelize_module` also replaces the parameters, with DTensors that DeepSpeed's ZeRO cannot flatten.
 """
 
 import functools
@@ -33,21 +33,21 @@ def sharded_forwards(plan: TensorPlan) -> Iterator[None]:
                 scope.enter_context(layer.register_forward_pre_hook(OwnHook(torch.compiler.disable(forward.share))))
             for param in layer.parameters() if style == SHARED else ():
                 was_trained = param.requires_grad
-                param.requires_grad = True  # It may be unfrozen later.
+                param.requires_grad = True  # Hooks need this, and a frozen weight may be unfrozen later.
                 scope.enter_context(param.register_hook(functools.partial(_summed, group)))
                 param.requires_grad = was_trained
         yield
 
 
 def _summed(group: dist.ProcessGroup, gradient: Tensor) -> Tensor:
-    """A weight between a column and a row layer has seen only this rank's heads."""
+    """All-reduces the gradient of a weight between a column and a row layer, which saw only this rank's heads."""
     dist.all_reduce(total := gradient.clone().contiguous(), group=group)
     return total
 
 
 class _Inputs:
-    """The ranks sum the gradient of a column layer's input. Layers with one input, such as those for queries, keys and
-    values, need that only once."""
+    """All-reduces the gradient of a column layer's input. Layers that share an input, such as the query, key and value
+    projections, share one all-reduce."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         from deepspeed.module_inject.layers import ColumnParallel
@@ -57,10 +57,10 @@ class _Inputs:
         self.latest: tuple[Tensor, int, Tensor] | None = None
 
     def summing(self, input: Tensor) -> Tensor:
-        return self._apply(input.contiguous())  # Its backward would lose the sum of a gradient that is not contiguous.
+        return self._apply(input.contiguous())  # ColumnParallel loses the all-reduce of a non-contiguous gradient.
 
     def shared(self, input: Tensor) -> Tensor:
-        """Its gradient is averaged, which is also right for what a user's hook computes from it on all ranks."""
+        """Returns the input with its gradient averaged, which is also right for user hooks that use it on all ranks."""
         if self.latest is None or self.latest[0] is not input or self.latest[1] != input._version:
             self.latest = input, input._version, self.summing(_scaling_gradient(input, 1 / self._ranks))
         return self.latest[2]
@@ -85,7 +85,7 @@ class _Forward:
         self._shared: Tensor | None = None
 
     def share(self, layer: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
-        """A hook, to come before stage 3's. It must not depend on the user's hooks, which one rank may have alone."""
+        """This pre-hook runs before ZeRO-3's. It must not depend on user hooks, which may exist on one rank only."""
         is_due = (
             len(args) == 1
             and torch.is_grad_enabled()
@@ -109,7 +109,7 @@ class _Forward:
         shared = self._shared
         self._shared = None
         size = self._group.size()
-        # A later hook may have computed another input from it, with weights that need the whole gradient.
+        # A later hook may have replaced the input, using weights that need the full gradient.
         is_shared = shared is not None and shared.data_ptr() == input.data_ptr()
         output = F.linear(_scaling_gradient(input, size) if is_shared else self._inputs.summing(input), weight, bias)
         sizes = [output.shape[-1]] * size
@@ -117,6 +117,6 @@ class _Forward:
 
     def _as_row(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         self._inputs.latest = None  # It would keep an activation alive.
-        # The operator returns a view, which the user's next line could not change in place.
+        # RowParallel returns a view, which user code could not modify in place.
         output = self._sum(self._group, F.linear(input, weight), False)
         return output.clone() if bias is None else output + bias.to(output.dtype)

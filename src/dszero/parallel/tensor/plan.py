@@ -1,4 +1,4 @@
-"""Which layers are divided, and along which dimension: by the module's `tensor_plan`, or by Hugging Face's own."""
+"""Decides which layers to shard and along which dimension, from `tensor_plan()` or Hugging Face's `tp_plan`."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ COLUMN = "column"
 ROW = "row"
 SHARED = "shared"
 HEAD = "head"
-"""A column layer whose outputs are joined again."""
+"""Style of a column-parallel layer whose output is all-gathered."""
 _OF_HUGGING_FACE = {"colwise": COLUMN, "rowwise": ROW, "replicated_with_grad_allreduce": SHARED}
 
 
@@ -65,7 +65,7 @@ class TensorPlan:
                 self.sections |= dict.fromkeys(found, sections)
 
     def _read_hugging_faces(self, model: Any) -> None:
-        """A block's attention or MLP is divided only if the plan accounts for all of its weights."""
+        """Reads `tp_plan`. An attention or MLP module is sharded only if the plan covers all of its weights."""
         named = {name: style for key, style in (model.tp_plan or {}).items() for name, _ in _matching(model, key)}
         for parent in dict.fromkeys(name.rpartition(".")[0] for name in named):
             block = model.get_submodule(parent)
@@ -112,7 +112,7 @@ class TensorPlan:
 
     @property
     def layers(self) -> list[nn.Module]:
-        """Those that are divided."""
+        """The layers whose weights are sharded."""
         return [layer for layer, style in self.styles.items() if style != SHARED]
 
 
