@@ -1,9 +1,9 @@
-"""Weights, gradients and optimizer state, with one meaning at every stage and precision.
+"""Reads and writes weights, gradients and optimizer state in the same way at every ZeRO stage and precision.
 
-`what` is "weight" (the fp32 master), "grad" (averaged over the ranks, and unscaled), or a key of the optimizer's
-state such as "exp_avg". Every rank must make the same calls, apart from reads with `local=True`.
+`what` is "weight" (the fp32 master), "grad" (averaged over the ranks, and unscaled), or a key of the optimizer's state
+such as "exp_avg". Every rank must make the same calls, except for reads with `local=True`.
 
-Under another strategy the functions act on the parameters as they are, so a callback can serve both.
+Under any other strategy, the functions act on the plain parameters, so one callback works with and without dszero.
 """
 
 import inspect
@@ -37,9 +37,9 @@ Parameters = nn.Module | Tensor | Iterable[Tensor]
 
 
 def read(param: Tensor, what: str = "weight", local: bool = False, *, optimizer: Optimizer | None = None) -> Any:
-    """A copy of the whole tensor or, with `local`, of this rank's flat slice. Floating-point values come as fp32.
+    """Returns a copy of the full tensor or, with `local`, of this rank's flat shard. Floats are upcast to fp32.
 
-    The gradient of a frozen or unused parameter is None. A counter such as "step" comes as it is.
+    The gradient of a frozen or unused parameter is None. A counter such as "step" is returned unchanged.
     """
     view = view_of(param)
     if view and not local:
@@ -54,7 +54,7 @@ def read(param: Tensor, what: str = "weight", local: bool = False, *, optimizer:
 
 
 def write(param: Tensor, what: str, value: Any, local: bool = False, *, optimizer: Optimizer | None = None) -> None:
-    """Set the whole tensor or, with `local`, this rank's flat slice. A weight reaches the master and the module.
+    """Sets the full tensor or, with `local`, this rank's flat shard. A weight is set in both master and module.
 
     A local write does not communicate. The ranks exchange such writes before the next step, read or checkpoint.
     """
@@ -85,10 +85,10 @@ def write(param: Tensor, what: str, value: Any, local: bool = False, *, optimize
 
 
 def update_grads(params: Parameters, fn: Callable[..., Tensor | None], local: bool = False) -> None:
-    """Replace each gradient by `fn(grad)`, or by `fn(grad, param)` if `fn` needs two arguments.
+    """Replaces each gradient with `fn(grad)`, or with `fn(grad, param)` if `fn` needs two arguments.
 
-    `fn` may instead edit `grad` in place and return None. It sees one whole gradient at a time. If it works element
-    by element, pass `local=True`: it then sees this rank's slice, and nothing is gathered.
+    `fn` may instead edit `grad` in place and return None. It receives one full gradient at a time. If it is
+    element-wise, pass `local=True`: it then receives this rank's shard, and nothing is all-gathered.
     """
     for param in _listed(params):
         gradient = read(param, "grad", local)
@@ -98,21 +98,21 @@ def update_grads(params: Parameters, fn: Callable[..., Tensor | None], local: bo
 
 
 def norm(params: Parameters, what: str = "grad", order: float = 2, *, optimizer: Optimizer | None = None) -> Tensor:
-    """The norm over all elements of the parameters, from the shards, with one collective. Tied weights count once."""
+    """Returns the total norm over `params`, computed from the shards with one collective. Tied weights count once."""
     found = [sharded(param, what, optimizer=optimizer) for param in _listed(params) if _may_have(param, what)]
     return _norms.total_norm([tensor for tensor in found if tensor is not None], float(order))
 
 
 def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
-    """The norm of each tensor, sharded or whole, with one collective. Order 0 counts the non-zero elements."""
+    """Returns the norm of each tensor, sharded or full, with one collective. Order 0 counts the non-zero elements."""
     return _norms.norms(tensors, float(order))
 
 
 def sharded(param: Tensor, what: str = "weight", *, optimizer: Optimizer | None = None) -> Any:
-    """Like `read`, but as a `ShardedTensor`, without communication and, where possible, without a copy.
+    """Returns what `read` would, but as a `ShardedTensor`, without communication and, where possible, without a copy.
 
-    It may be the live state, so do not edit it. Element-wise maths on it gives further `ShardedTensor`s, which `write`
-    and `norms` take, and which a checkpoint stores from a callback's `state_dict`.
+    The result may alias the live state, so do not edit it. Element-wise ops on it return `ShardedTensor`s, which
+    `write` and `norms` accept, and which can be checkpointed through a callback's `state_dict`.
     """
     view = view_of(param)
     value = _find(view, param, what, optimizer)
@@ -120,7 +120,7 @@ def sharded(param: Tensor, what: str = "weight", *, optimizer: Optimizer | None 
 
 
 def shard(value: Tensor, like: Tensor) -> Tensor:
-    """`value`, whole or sharded in any way, as an fp32 tensor that is sharded as the parameter `like` is now."""
+    """Returns `value`, full or sharded in any way, as an fp32 tensor with the current sharding of parameter `like`."""
     view = view_of(like)
     split = view.split_of(like) if view else None
     device = view.weight(like).device if view else like.device
@@ -132,23 +132,23 @@ def shard(value: Tensor, like: Tensor) -> Tensor:
 
 
 def held(tensor: Tensor) -> Tensor:
-    """The ordinary tensor with what this rank holds of `tensor`: its flat slice, or all of one that is not sharded."""
+    """Returns this rank's flat shard of `tensor` as a plain tensor, or `tensor` itself if it is not sharded."""
     return _sharded.local(tensor)
 
 
 def shape(param: Tensor) -> torch.Size:
-    """The parameter's true shape. At stage 3, `param.shape` is `(0,)` outside its module's forward."""
+    """Returns the parameter's full shape. At stage 3, `param.shape` is `(0,)` outside its module's forward."""
     return shape_of(param)
 
 
 def local_slice(param: Tensor) -> slice:
-    """The elements of the flattened parameter that are this rank's. The ranks' slices cover it exactly once."""
+    """Returns this rank's slice of the flattened parameter. The ranks' slices cover it exactly once."""
     view = view_of(param)
     return view.split_of(param).of(ranks.rank()) if view else slice(0, param.numel())
 
 
 def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, int]:
-    """The bytes of "weights", "gradients" and "optimizer" state, fp32 masters included, that this rank holds now."""
+    """Returns the bytes of "weights", "gradients" and "optimizer" state (including fp32 masters) now on this rank."""
     params = list(module.parameters())
     view = view_of(params[0]) if params else None
     states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
@@ -165,9 +165,9 @@ def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str,
 
 @contextmanager
 def gathered(module: Parameters, grads: bool = False) -> Iterator[None]:
-    """Make `p.data`, and with `grads` also `p.grad`, ordinary whole tensors, and write edits back on exit.
+    """All-gathers `p.data`, and with `grads` also `p.grad`, into plain full tensors, and writes edits back on exit.
 
-    Every rank must enter, and make the same edits. Inside, the module runs without the other ranks.
+    Every rank must enter the block and make the same edits. Inside it, the module runs without collectives.
     """
     params = _listed(module)
     view = view_of(params[0]) if params else None
@@ -182,7 +182,7 @@ def gathered(module: Parameters, grads: bool = False) -> Iterator[None]:
 
 @contextmanager
 def offloaded(trainer: Any, include: str | Iterable[str] = ("optimizer", "master", "gradients")) -> Iterator[None]:
-    """Move state to the host, to free the device for generation or evaluation, and bring it back on exit.
+    """Moves state to the host to free device memory for generation or evaluation, and restores it on exit.
 
     `include` names any of "optimizer", "master", "gradients" and "weights". Without its weights the module cannot run.
     """
@@ -226,7 +226,7 @@ def _find(view: ShardView | None, param: Tensor, what: str, optimizer: Optimizer
 
 
 def _may_have(param: Tensor, what: str) -> bool:
-    """False for a frozen or unused parameter, when others have optimizer state."""
+    """Whether `param` should have `what`. A frozen or unused parameter has no optimizer state when others do."""
     view = view_of(param)
     if what in ("weight", "grad") or view is None:
         return True

@@ -1,4 +1,4 @@
-"""Sends a batch or a step's results to the ranks of a replica. Only containers are pickled, and no tensor."""
+"""Broadcasts a batch or a step's results along parallel axes. Containers are pickled, but tensor data is not."""
 
 import io
 import pickle
@@ -34,7 +34,7 @@ def _pack(value: Any, tensors: list[Tensor]) -> bytes:
         def persistent_id(self, item: Any) -> Any:
             if not isinstance(item, Tensor) or item.layout != torch.strided or item.is_nested:
                 return None
-            # The broadcast writes the values back, which a view of the data set must be spared.
+            # The broadcast also writes to the source tensor, which may be a view of the dataset.
             tensors.append(item.detach().clone(memory_format=torch.contiguous_format))
             return tuple(item.shape), item.dtype, item.is_cpu
 

@@ -13,7 +13,7 @@ from dszero.distributed import ranks
 from dszero_configs.schema import ParallelConfig
 
 AXES = ("pp", "dp_replicate", "dp_shard", "ep", "sp", "tp")
-"""Outermost first. The axes that communicate most come last, so that their ranks share a node."""
+"""The axes, outermost first. Those that communicate most come last, so that their ranks share a node."""
 
 DATA_PARALLEL = ("dp_replicate", "dp_shard", "ep")
 """Ranks along these axes get different batches."""
@@ -51,11 +51,11 @@ class ParallelDims:
         return self.world_size // self.size(*(axis for axis in AXES if axis != "dp_shard"))
 
     def size(self, *axes: str) -> int:
-        """The number of ranks along `axes` together."""
+        """Returns the number of ranks in a group that spans `axes`."""
         return math.prod(getattr(self, axis) for axis in axes)
 
     def index(self, *axes: str) -> int:
-        """This rank's position along `axes` together, which is its rank in their group."""
+        """Returns this rank's index in its group along `axes`."""
         return _index(self, axes)
 
     @property
@@ -79,26 +79,26 @@ class ParallelDims:
         return self.dp < self.world_size
 
     def rank_of_stage(self, stage: int) -> int:
-        """The global rank that runs `stage` of this rank's pipeline."""
+        """Returns the global rank that runs `stage` of this rank's pipeline."""
         return self.rank + (stage - self.pp_rank) * self.size(*SAME_STAGE)
 
     @property
     def mesh(self) -> DeviceMesh:
-        """The grid of global ranks. Its own groups would lack the job's timeout, so `group` creates them instead."""
+        """The mesh of global ranks. It has no process groups, as they would lack the job's timeout: use `group`."""
         grid = torch.arange(self.world_size, device="cpu").view([getattr(self, axis) for axis in AXES])
         return DeviceMesh("cpu", grid, mesh_dim_names=AXES, _init_backend=False, _rank=self.rank)
 
     def ranks_along(self, *axes: str) -> tuple[tuple[int, ...], ...]:
-        """The global ranks of every group along `axes`."""
+        """Returns the global ranks of every group along `axes`."""
         order = [AXES.index(axis) for axis in (*(axis for axis in AXES if axis not in axes), *axes)]
         return tuple(map(tuple, self.mesh.mesh.permute(order).reshape(-1, self.size(*axes)).tolist()))
 
     def group(self, *axes: str, on_host: bool = False) -> dist.ProcessGroup:
-        """This rank's process group along `axes`, over gloo if `on_host`. Every rank must make the first call."""
+        """Returns this rank's process group along `axes`, on gloo if `on_host`. Every rank must make the first call."""
         return _group(dist.group.WORLD, self, axes, on_host)
 
     def group_of_stages(self, stages: Sequence[int]) -> dist.ProcessGroup:
-        """The group of these stages of this rank's pipeline. Every rank must make the first call."""
+        """Returns the process group of `stages` in this rank's pipeline. Every rank must make the first call."""
         groups = [ranks.group_of(pipeline[stage] for stage in stages) for pipeline in self.ranks_along("pp")]
         return groups[self.index(*SAME_STAGE)]
 
@@ -113,7 +113,7 @@ class ParallelDims:
                 )
 
     def nearest_size(self, size: int, fits: Callable[[int], bool]) -> int:
-        """The axis size nearest to `size` that `fits` the model and divides the ranks, or 1 if there is none."""
+        """Returns the size nearest to `size` that satisfies `fits` and divides the world size, or 1 if none does."""
         sizes = [each for each in range(2, self.world_size + 1) if self.world_size % each == 0 and fits(each)]
         return min(sizes, key=lambda each: abs(each - size), default=1)
 
@@ -124,7 +124,7 @@ class ParallelDims:
 
 
 def forget_groups() -> None:
-    """Call after the job's process group is destroyed. A group's sockets and threads last as long as any reference."""
+    """Drops cached groups after `destroy_process_group`. Any reference keeps a group's sockets and threads alive."""
     _group.cache_clear()
     ranks.forget_groups()
 

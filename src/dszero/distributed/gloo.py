@@ -1,6 +1,6 @@
-"""The engine's collectives, made of those that the backend is good at. NCCL keeps its own.
+"""Faster gloo versions of the engine's collectives. NCCL keeps its native ones.
 
-gloo's all-gather and reduce-scatter go through copies of the whole tensor, and take two to four times as long as these.
+gloo's own all-gather and reduce-scatter copy the full tensor, and take two to four times as long as these.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 _FEW_RANKS = 4
-"""With more, sending straight to an owner overloads it, and a ring is faster."""
+"""Largest group size for point-to-point reduction. With more ranks the owner is overloaded, and a ring is faster."""
 _TAGS_PER_CHANNEL = 2**24
 
 
 def average_in_place(original: Callable[..., None], slices: list[Any], dtype: torch.dtype, **options: Any) -> None:
-    """For `allreduce_and_scatter` at stages 1 and 2, which copies a flat bucket to flatten it, and back."""
+    """Replaces `allreduce_and_scatter` of stages 1 and 2, which copies an already flat bucket out and back."""
     group = options["process_group"]
     parts = [part for _, part, _ in slices]
     if any(len(owners) > 1 or output is not None or part.dtype != dtype for owners, part, output in slices):
@@ -29,7 +29,7 @@ def average_in_place(original: Callable[..., None], slices: list[Any], dtype: to
 
 
 def _joined(parts: list[Tensor]) -> list[Tensor]:
-    """The gradients of experts, which go to other ranks, may lie between the parts."""
+    """Merges adjacent `parts` into contiguous views. Expert gradients, which use another group, may leave gaps."""
     runs = parts[:1]
     for part in parts[1:]:
         if part.storage_offset() == runs[-1].storage_offset() + len(runs[-1]):
@@ -45,7 +45,7 @@ def all_gather(original: Any, output_tensor: Tensor, input_tensor: Tensor, group
     if not _is_gloo(output_tensor, group) or not input_tensor.numel():
         return original(output_tensor=output_tensor, input_tensor=input_tensor, group=group, async_op=async_op)
     parts = output_tensor.detach().view(group.size(), -1).unbind()
-    parts[group.rank()].copy_(input_tensor.view(-1))  # It does nothing if the two are one.
+    parts[group.rank()].copy_(input_tensor.view(-1))  # A no-op if the input already aliases this slice.
     work = _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)])
     return work if async_op else work.wait()
 
@@ -61,9 +61,9 @@ def reduce_scatter(original: Any, output: Tensor, whole: Tensor, op: Any, group:
 
 
 class SumAtOwners:
-    """Only its owner gets the sum of a part, which halves the traffic of an all-reduce.
+    """Reduces each tensor to its owner rank only, which takes half the traffic of an all-reduce.
 
-    Sums that are under way at the same time need different `channel`s.
+    Concurrent reductions must use different `channel`s.
     """
 
     def __init__(self, parts: Sequence[tuple[int, Tensor]], group: dist.ProcessGroup, channel: int = 0) -> None:

@@ -1,4 +1,4 @@
-"""A thread on each rank that hears from all the others once a second, whatever the main threads wait for."""
+"""A background thread per rank that exchanges status with all ranks once a second, even if the main thread blocks."""
 
 import threading
 import time
@@ -11,19 +11,19 @@ import torch.distributed as dist
 from dszero.distributed import ranks
 
 _SECONDS_TO_FAIL_TOO = 3
-"""An error that all ranks raise does not reach them at one moment."""
+"""Grace period after a failure, because ranks that raise the same error do not all raise it at the same time."""
 _RANKS_PER_SECOND = 256
 
 
 class Heartbeat:
-    """Lasts for one call of the Trainer. It ends on all ranks together: when all have left, or soon after one fails."""
+    """Heartbeat for one Trainer call. It ends on all ranks together, once all have left or soon after one fails."""
 
     current: ClassVar["Heartbeat | None"] = None
 
     def __init__(self, report: Callable[[], Any], on_trouble: Callable[[], None]) -> None:
         """After a failure, `reports` has each rank's `report()`, and the thread calls `on_trouble`."""
         self.signal = 0
-        """What a signal has asked of any rank. It spreads to the others."""
+        """The highest request that an OS signal has made on any rank. The heartbeat propagates it to all ranks."""
         self.position = 0
         self.reports: list[Any] = []
         self.loss_of_contact: Exception | None = None
@@ -38,7 +38,7 @@ class Heartbeat:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        """Every rank must call this."""
+        """Starts the heartbeat thread. Every rank must call this."""
         if self._thread is None and ranks.world_size() > 1:
             group = ranks.host_group("heartbeat")
             self._thread = threading.Thread(target=self._run, args=(group,), name="dszero-heartbeat", daemon=True)
@@ -46,7 +46,7 @@ class Heartbeat:
             Heartbeat.current = self
 
     def leave(self, failed: bool, seconds: float | None) -> bool:
-        """Wait for the watch to end. False if it has not within `seconds`, because some rank is frozen."""
+        """Waits for the heartbeat to end. Returns False after `seconds`, which means that some rank is hung."""
         self._failed_at = time.monotonic() if failed else None
         self.has_left.set()
         self._hurry.set()
@@ -57,7 +57,7 @@ class Heartbeat:
         return not self._thread.is_alive()
 
     def await_positions(self, are_decisive: Callable[[list[int]], bool]) -> list[int] | None:
-        """Every rank's `position`, once they tell what the caller needs to know. None if the watch ends first."""
+        """Returns every rank's `position` once `are_decisive` accepts them, or None if the heartbeat ends first."""
         self._hurry.set()
         with self._news:
             self._news.wait_for(lambda: self.has_ended.is_set() or are_decisive(self._positions))
@@ -77,14 +77,14 @@ class Heartbeat:
             self._on_trouble()
 
     def _listen(self, group: dist.ProcessGroup) -> bool:
-        """Returns whether a rank has failed."""
+        """Exchanges heartbeats until all ranks have left or one has failed. Returns whether any rank failed."""
         while True:
             self._hurry.wait(max(1, group.size() / _RANKS_PER_SECOND))
             has_left = self.has_left.is_set()
             failed_at = self._failed_at
             is_due = failed_at is not None and time.monotonic() > failed_at + _SECONDS_TO_FAIL_TOO
             own = torch.tensor([[has_left, failed_at is not None, is_due, self.signal, self.position]] * group.size())
-            # Each rank talks to each, so that all notice a lost one at once. A ring would tell only its neighbours.
+            # With all-to-all, every rank notices a lost rank at once. In a ring, only the adjacent ranks would.
             dist.all_to_all_single(heard := torch.empty_like(own), own, group=group)
             left, failed, due, signals, positions = heard.T.tolist()
             if max(signals) > self.signal:

@@ -9,7 +9,7 @@ from dszero.errors import ShardError
 
 T = TypeVar("T")
 _MAX_OPS_PER_STEP = 50_000
-"""Text generation issues ops without end, and each would be remembered."""
+"""Limit on checked ops per step. Text generation issues an unbounded number, and each would be recorded."""
 
 
 class CollectiveOp(NamedTuple):
@@ -24,9 +24,9 @@ _VARIES = CollectiveOp("")
 
 
 class CollectiveOrder:
-    """Remembers which op followed which, so that a step like the earlier ones needs no extra communication.
+    """Records the sequence of collective ops, so that a step that repeats it needs no extra communication.
 
-    A rank that departs from the known order learns through the heartbeat whether all the others did too.
+    A rank that deviates from the recorded order learns through the heartbeat whether all other ranks did too.
     """
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class CollectiveOrder:
             self.check(_END)
 
     def check(self, op: CollectiveOp) -> None:
-        """Call before issuing `op`. Raises if another rank issues something else here."""
+        """Raises if another rank issues a different op at this point. Call it before issuing `op`."""
         heartbeat = Heartbeat.current
         previous = self._latest
         self._latest = (0 if op is _END else previous[0] + 1, op)
@@ -66,7 +66,7 @@ class CollectiveOrder:
 
 
 def differing(value: T) -> list[T] | None:
-    """Each rank's `value` if they differ, and else None, at the cost of one small all-reduce on the host."""
+    """Returns every rank's `value` if they differ, or None if not, which costs one small all-reduce on the host."""
     if ranks.are_equal(zlib.crc32(repr(value).encode()), "order"):
         return None
     return ranks.all_gather_object(value, ranks.host_group("order"))

@@ -1,4 +1,4 @@
-"""The ranks of this job, and how they come to one decision."""
+"""Rank queries, process groups, and small host-side collectives that let all ranks agree on a decision."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -22,19 +22,19 @@ def world_size() -> int:
 
 
 def collective_device(fallback: torch.device) -> torch.device:
-    """Where a tensor must lie for a collective: NCCL takes no host tensors."""
+    """Returns the device for a collective's tensors: `fallback`, or the GPU, as NCCL does not accept CPU tensors."""
     if fallback.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
         return torch.device("cuda", torch.cuda.current_device())
     return fallback
 
 
 def host_group(purpose: str = "decisions") -> dist.ProcessGroup | None:
-    """A gloo group beside the default one. It neither waits for the device nor queues behind gradients."""
+    """Returns a separate gloo group of all ranks, which neither syncs the device nor queues behind gradients."""
     return _group(dist.group.WORLD, tuple(range(world_size())), purpose) if dist.is_initialized() else None
 
 
 def group_of(members: Iterable[int], on_host: bool = False) -> dist.ProcessGroup:
-    """The one group of these ranks, with the job's timeout. The first time, every rank of the job must call this."""
+    """Returns the cached group of `members`, with the job's timeout. Every rank of the job must make the first call."""
     return _group(dist.group.WORLD, tuple(members), "decisions" if on_host else None)
 
 
@@ -47,12 +47,12 @@ def _group(world: dist.ProcessGroup, members: tuple[int, ...], purpose: str | No
 
 
 def forget_groups() -> None:
-    """After the job's process group is destroyed. Their sockets and threads last as long as any reference."""
+    """Drops cached groups after `destroy_process_group`. Any reference keeps a group's sockets and threads alive."""
     _group.cache_clear()
 
 
 def all_reduce_max(values: list[int], purpose: str = "decisions") -> list[int]:
-    """The largest that any rank has of each value."""
+    """Returns the element-wise maximum of `values` over all ranks."""
     if world_size() == 1:
         return values
     tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
@@ -69,7 +69,7 @@ def any_rank(flag: bool) -> bool:
 
 
 def broadcast_object(value: T) -> T:
-    """Rank 0's value, on every rank."""
+    """Returns rank 0's `value` on every rank."""
     box = [value]
     if world_size() > 1:
         dist.broadcast_object_list(box, 0, group=host_group())
@@ -77,7 +77,7 @@ def broadcast_object(value: T) -> T:
 
 
 def all_gather_object(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
-    """Each rank's value, on every rank."""
+    """Returns the list of all ranks' values on every rank."""
     values = [value] * world_size()
     if len(values) > 1:
         dist.all_gather_object(values, value, group=group or host_group())
@@ -86,7 +86,7 @@ def all_gather_object(value: T, group: dist.ProcessGroup | None = None) -> list[
 
 @contextmanager
 def failing_together(group: dist.ProcessGroup | None = None) -> Iterator[None]:
-    """If the body raises one of our errors on any rank, raise that same error on all. The body may not communicate."""
+    """Raises on all ranks if the body raises a `DSZeroError` on any rank. The body must not run collectives."""
     own: DSZeroError | None = None
     try:
         yield

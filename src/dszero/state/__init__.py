@@ -1,1 +1,1 @@
-"""Where each weight, gradient and optimizer state lies: `ParamSpec`, `ShardedTensor` and the shard view."""
+"""Tracks how weights, gradients and optimizer state are sharded: `ParamSpec`, `ShardedTensor` and `ShardView`."""

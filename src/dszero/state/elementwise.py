@@ -1,6 +1,6 @@
-"""Which optimizers are known to work element by element, so that each rank can step its own flat slices.
+"""Lists the optimizers that are known to be element-wise, so that each rank can step its own flat shards.
 
-No trial could show that: an optimizer may treat a marked parameter, or a later step, in another way.
+A trial step cannot prove this: an optimizer may treat a tagged parameter, or a later step, differently.
 """
 
 import inspect
@@ -10,7 +10,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 Slots = Callable[[dict[str, Any]], int]
-"""From a parameter group, how many tensors of a parameter's size the optimizer keeps."""
+"""Maps a parameter group to the number of parameter-sized state tensors that the optimizer keeps."""
 
 _ADAMS_SLOTS = 2
 _ELEMENTWISE: dict[str, Slots] = {
@@ -34,12 +34,12 @@ _HARMLESS_WRAPPERS = ("torch.optim.optimizer", "torch.optim.lr_scheduler", "dsze
 
 
 def is_elementwise(optimizer: Optimizer, sharding: str) -> bool:
-    """`sharding` is the setting `optimizer_sharding`."""
+    """Whether `optimizer` can step flat shards. `sharding` is the value of the `optimizer_sharding` setting."""
     return _known_slots(optimizer) is not None if sharding == "auto" else sharding == "elementwise"
 
 
 def slots(optimizer: Optimizer) -> dict[Any, int]:
-    """For each parameter, how many tensors of its size the optimizer keeps. An unknown one is taken to be like Adam."""
+    """Returns the number of parameter-sized state tensors per parameter. Unknown optimizers count as Adam."""
     of_group = _known_slots(optimizer) or (lambda _: _ADAMS_SLOTS)
     return {param: of_group(group) for group in optimizer.param_groups for param in group["params"]}
 
@@ -49,20 +49,20 @@ def wraps_another(optimizer: Optimizer) -> bool:
 
 
 def _known_slots(optimizer: Optimizer) -> Slots | None:
-    """A subclass counts as its base if it changes nothing but the constructor."""
+    """Looks up `optimizer` in `_ELEMENTWISE`. A subclass counts as its base if it overrides only the constructor."""
     for kind in type(optimizer).__mro__:
         if found := _ELEMENTWISE.get(f"{kind.__module__}.{kind.__qualname__}"):
             methods = [name for name, _ in inspect.getmembers(kind, inspect.isfunction) if name != "__init__"]
             is_unchanged = all(_unwrapped(getattr(optimizer, n)) is _unwrapped(getattr(kind, n)) for n in methods)
             defined_in = getattr(_unwrapped(optimizer.step), "__globals__", {}).get(
                 "__name__", ""
-            )  # A class may be patched.
+            )  # The class may be monkey-patched.
             return found if is_unchanged and defined_in.startswith(("torch.", "deepspeed.")) else None
     return None
 
 
 def _unwrapped(method: Any) -> Any:
-    """torch, a scheduler and dszero all wrap `step`."""
+    """Strips the wrappers that torch, LR schedulers and dszero put around `step`."""
     function = getattr(method, "__func__", method)
     is_harmless = getattr(function, "__globals__", {}).get("__name__") in _HARMLESS_WRAPPERS
     return _unwrapped(function.__wrapped__) if is_harmless and hasattr(function, "__wrapped__") else function

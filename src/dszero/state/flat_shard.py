@@ -8,35 +8,35 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class FlatShardSpec:
-    """A tensor of `numel` elements lies at `offset` in a buffer that is dealt to the ranks in parts of `part`."""
+    """Locates a tensor of `numel` elements at `offset` in a flat buffer with `partition_size` elements per rank."""
 
     numel: int
     partition_size: int
     offset: int = 0
     replication: int = 1
-    """So many ranks in a row get the same part, as the replicas of a pipeline's stage do."""
+    """Number of consecutive ranks that hold the same shard, such as the data-parallel ranks of a pipeline stage."""
     chunks: int = 1
-    """The tensor is first cut into so many, for as many neighbouring ranks. All of the above then holds for each."""
+    """Number of model-parallel chunks, held by consecutive ranks. The buffer layout above applies to each chunk."""
     rows: int = 1
-    """A piece has its share of each of so many rows. Elements are numbered piece by piece, not as in the tensor."""
+    """Number of rows, of which each chunk has a slice. Elements are numbered chunk by chunk, not in row-major order."""
     owner: int | None = None
-    """Instead, the tensor is all of this one piece, and none of the others, as an expert's weight is."""
+    """If set, the one chunk that holds the entire tensor, as for an expert's weight. The other chunks are empty."""
     is_deduplicated: bool = False
-    """Whether the ranks that would get the same part each have a share of it."""
+    """Whether ranks that would hold the same shard split it among themselves instead."""
 
     @classmethod
     def even(cls, numel: int, ranks: int, first: int = 0) -> "FlatShardSpec":
-        """Over so many ranks, from `first` on."""
+        """Returns a spec that shards the tensor evenly over `ranks` ranks, starting at rank `first`."""
         part = max(-(-numel // ranks), 1)
         return cls(numel, part, first * part)
 
     @classmethod
     def copied(cls, numel: int, ranks: int, first: int) -> "FlatShardSpec":
-        """Whole on each of so many ranks, from `first` on, which is a multiple of `ranks`."""
+        """Returns a spec that replicates the tensor on `ranks` ranks, starting at `first`, a multiple of `ranks`."""
         return cls(numel, max(numel, 1), first // ranks * max(numel, 1), ranks)
 
     def deduplicated(self) -> "FlatShardSpec":
-        """The ranks that hold the same deal it out among themselves."""
+        """Returns a spec in which ranks that hold the same shard split it among themselves."""
         return self if self.replication == 1 else dataclasses.replace(self, is_deduplicated=True)
 
     @property
@@ -44,7 +44,7 @@ class FlatShardSpec:
         return self.numel // self.chunks if self.owner is None else self.numel
 
     def in_chunk(self, rank: int) -> slice:
-        """The elements of its piece that `rank` holds. It may hold none."""
+        """Returns the elements that `rank` holds, as a slice of its chunk. The slice may be empty."""
         if self.owner not in (None, rank % self.chunks):
             return slice(0, 0)
         place, copy = divmod(rank // self.chunks, self.replication)
@@ -57,20 +57,20 @@ class FlatShardSpec:
         return slice(start, stop)
 
     def of(self, rank: int) -> slice:
-        """The elements of the tensor that `rank` holds."""
+        """Returns the elements that `rank` holds, as a slice of the flattened tensor."""
         own = self.in_chunk(rank)
         start = rank % self.chunks * self._chunk_size if self.owner is None else 0
         return slice(start + own.start, start + own.stop)
 
     def is_duplicate(self, rank: int) -> bool:
-        """Whether an earlier rank holds the same, and answers for it in a sum or a checkpoint."""
+        """Whether a lower rank holds the same shard, so that sums and checkpoints skip `rank`."""
         return not self.is_deduplicated and rank // self.chunks % self.replication > 0
 
     def counted(self, rank: int) -> slice:
         return slice(0, 0) if self.is_duplicate(rank) else self.of(rank)
 
     def in_partition(self, rank: int) -> slice:
-        """Where its elements lie in the rank's own part of the buffer."""
+        """Returns the position of the shard of `rank` within that rank's partition of the buffer."""
         held = self.of(rank)
         start = min(
             max(self.offset - rank // self.chunks // self.replication * self.partition_size, 0), self.partition_size
@@ -78,7 +78,7 @@ class FlatShardSpec:
         return slice(start, start + held.stop - held.start)
 
     def holders(self) -> range:
-        """The ranks whose part reaches the tensor."""
+        """Returns the ranks whose partition overlaps the tensor."""
         if self.numel == 0:
             return range(0)
         first = self.offset // self.partition_size
@@ -87,7 +87,7 @@ class FlatShardSpec:
         return every if self.owner is None else every[self.owner :: self.chunks]
 
     def owners(self) -> Sequence[int]:
-        """The ranks that have the first copy of any element."""
+        """Returns the ranks that hold the first copy of at least one element."""
         if self.replication == 1:
             return self.holders()
         return [rank for rank in self.holders() if (own := self.counted(rank)).stop > own.start]
@@ -95,7 +95,7 @@ class FlatShardSpec:
 
 @functools.lru_cache(maxsize=2**14)
 def covers(held: FlatShardSpec, wanted: FlatShardSpec) -> bool:
-    """Whether every rank finds its slice under `wanted` in its slice under `held`."""
+    """Whether each rank's shard under `held` contains its shard under `wanted`."""
     if (held.rows, held.chunks) != (wanted.rows, wanted.chunks) and max(held.rows, wanted.rows) > 1:
         return False
     pairs = ((held.of(rank), wanted.of(rank)) for rank in wanted.holders())

@@ -1,4 +1,4 @@
-"""Reduced gradients live in `p.grad`, sharded or whole. These functions put them there and act on them."""
+"""Functions that set, gather and clip the reduced gradients, which are stored in `p.grad`, sharded or in full."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from dszero.state.unguarded import runs_unguarded, unguarded
 
 
 def set_gradient(param: Tensor, gradient: Tensor | None) -> None:
-    """`param.grad = gradient`, also where the parameter is partitioned, or in half precision with an fp32 gradient."""
+    """Sets `param.grad`, even if the parameter is partitioned, or is in half precision with an fp32 gradient."""
     with unguarded():
         if gradient is None or _form(gradient) == _form(param):
             param.grad = gradient
@@ -50,7 +50,7 @@ def gradients_aside(params: Iterable[Tensor]) -> Iterator[None]:
 
 @contextmanager
 def unfrozen(params: Iterable[Tensor]) -> Iterator[None]:
-    """The engine passes over what is frozen as it starts, though that may train later."""
+    """Temporarily unfreezes `params`. The engine skips parameters that are frozen at startup, which may train later."""
     frozen = [param for param in params if not param.requires_grad]
     try:
         for param in frozen:
@@ -68,7 +68,7 @@ def all_gather_gradients(params: Iterable[Tensor]) -> None:
 
 
 def once_differentiable(tensor: Tensor, setting: str) -> Tensor:
-    """For the result of a collective whose backward autograd cannot see into."""
+    """Makes `create_graph=True` raise at `tensor`, the output of a collective whose backward is opaque to autograd."""
 
     def refuse_a_graph(_: Tensor) -> None:
         if torch.is_grad_enabled():
@@ -93,7 +93,7 @@ def are_finite(gradients: list[Tensor]) -> bool:
 
 @torch.no_grad()
 def clip(gradients: list[Tensor], limit: float, by_value: bool) -> Tensor:
-    """Clip as torch does. Returns whether anything was cut, as a tensor, so that nobody waits for the device."""
+    """Clips gradients as torch does. Returns whether any were clipped, as a tensor to avoid a device sync."""
     norm = total_norm(gradients, math.inf if by_value else 2)
     parts = [local(gradient) for gradient in gradients]
     if by_value:
@@ -101,6 +101,6 @@ def clip(gradients: list[Tensor], limit: float, by_value: bool) -> Tensor:
             part.clamp_(-limit, limit)
     else:
         factor = (limit / (norm + 1e-6)).clamp(max=1.0)
-        for device in {part.device for part in parts}:  # Offloaded gradients lie on the host.
+        for device in {part.device for part in parts}:  # Offloaded gradients are on the host.
             torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
     return norm > limit

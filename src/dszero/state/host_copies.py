@@ -1,7 +1,7 @@
-"""Empties a storage on the device, and refills it later from a copy on the host.
+"""Frees a device storage, and restores it later from a host copy.
 
-The storage object stays, so the engine's many private views of it are right again afterwards. In between, the tensors
-that a user can reach point at the host's copy.
+The storage object survives, so the engine's many private views of it are valid again after the restore. In between, the
+user-visible tensors point at the host copy.
 """
 
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from dszero.state.unguarded import runs_unguarded
 
 
 class HostCopy:
-    """With a `stream`, the copies run on it, and whoever uses the tensors next must wait for it."""
+    """Moves one storage to the host and back. If copies run on a `stream`, the tensors' next user must wait for it."""
 
     def __init__(self, storage: UntypedStorage) -> None:
         self.storage = storage
@@ -32,7 +32,7 @@ class HostCopy:
         with self._on(stream):
             host.copy_(self._bytes(), non_blocking=stream is not None)
         if stream is not None:
-            self._bytes().record_stream(stream)  # The memory is not to be reused before the copy has read it.
+            self._bytes().record_stream(stream)  # Prevents reuse of the memory before the copy has read it.
         self._host = host
         self._originals = [tensor.data for tensor in self.tensors]
         for tensor, data in zip(self.tensors, self._originals, strict=True):
@@ -59,7 +59,7 @@ class HostCopy:
     def _on(self, stream: torch.cuda.Stream | None) -> AbstractContextManager[Any]:
         if stream is None:
             return nullcontext()
-        # Kernels that are still queued may write this state, or use the memory that it has just been given.
+        # Queued kernels may still write this state, or use the memory that was just allocated for it.
         stream.wait_stream(torch.cuda.current_stream())
         return torch.cuda.stream(stream)
 

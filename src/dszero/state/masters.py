@@ -11,22 +11,22 @@ from dszero.state.sharded_tensor import ShardedTensor
 
 @dataclass(frozen=True)
 class MasterShard:
-    """This rank's share of one parameter that trains."""
+    """This rank's shard of one trainable parameter."""
 
     split: FlatShardSpec | None
-    """None where every rank holds all of it."""
+    """How the parameter is sharded, or None if it is replicated on every rank."""
     shape: torch.Size
     master: Tensor
-    """The fp32 weights that the optimizer steps here: a flat slice, or the whole."""
+    """The fp32 weights that the optimizer steps on this rank: a flat shard, or the full tensor."""
 
     def wrap(self, local: Tensor) -> Tensor:
-        """A tensor of the parameter's shape, from this rank's share of it."""
+        """Wraps this rank's shard in a tensor of the parameter's full shape."""
         return local if self.split is None else ShardedTensor(local, self.split, self.shape)
 
 
 def merge_edits(master: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-    """The master, but with the weight's value wherever that is no longer the master's rounding.
+    """Returns `master`, with the values of `weight` wherever `weight` no longer equals the rounded master.
 
-    An edit through `.data` leaves no version mark, so comparing is the only way to see it.
+    An edit through `.data` does not bump the version counter, so only a comparison can detect it.
     """
     return torch.where(master.to(weight.dtype) == weight, master, weight, out=out)

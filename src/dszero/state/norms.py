@@ -1,4 +1,4 @@
-"""Norms of sharded and whole tensors."""
+"""Computes norms of sharded and full tensors."""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from dszero.state.sharded_tensor import ShardedTensor, local
 
 @torch.no_grad()
 def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
-    """The fp32 norm of each tensor, on every rank, with at most one collective. Order 0 counts non-zero elements."""
+    """Returns each tensor's fp32 norm on every rank, with at most one collective. Order 0 counts non-zero elements."""
     if not order >= 0:
         raise ValueError(f"The order of a norm must be 0 or more, or inf; got {order}.")
     if not tensors:
         return torch.zeros(0)
     device = ranks.collective_device(tensors[0].device)
     parts = [_dense(local(tensor).detach()) for tensor in tensors]
-    # An empty slice has no largest element.
+    # The inf norm of an empty shard is undefined.
     parts = [part if part.numel() else part.new_zeros(1) for part in parts]
     each = (
         [part.count_nonzero() for part in parts]
@@ -33,10 +33,10 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     if any(sharded) and ranks.world_size() > 1:
         rank = ranks.rank()
         repeated = [each.split.is_duplicate(rank) if isinstance(each, ShardedTensor) else rank > 0 for each in tensors]
-        if any(repeated):  # What several ranks hold counts once.
+        if any(repeated):  # Replicated shards count only once.
             result.masked_fill_(torch.tensor(repeated).to(device, non_blocking=True), 0)
         if order == math.inf:
-            result.nan_to_num_(nan=math.inf, posinf=math.inf)  # A reduction by maximum would drop NaN.
+            result.nan_to_num_(nan=math.inf, posinf=math.inf)  # A MAX all-reduce would drop NaN.
             dist.all_reduce(result, dist.ReduceOp.MAX)
         else:
             power = order or 1
@@ -46,7 +46,7 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
 
 
 def total_norm(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
-    """The norm of all the tensors' elements together."""
+    """Returns the norm over all elements of all `tensors`."""
     each = norms(tensors, order)
     if order == 0 or not tensors:
         return each.sum()

@@ -1,4 +1,4 @@
-"""Moves training state to the host for a while, and brings it back to the same place."""
+"""Temporarily moves training state to the host, and restores it into the same storage."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Moves one parameter's optimizer state to this rank's shard of it."""
+"""Reshards one parameter's optimizer state for this rank."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from dszero.state.sharded_tensor import ShardedTensor, resharded
 
 State = dict[str, Any]
 
-# Only for a parameter that is itself a scalar does the shape not tell these from state that is kept by element.
+# For a scalar parameter, shape alone cannot tell these counters from per-element state.
 _COUNTERS = {"step", "mu_product", "eta", "mu"}
 
 
@@ -22,7 +22,7 @@ def is_per_element(key: str, value: Any, shape: torch.Size) -> bool:
 def place_state(
     state: State, group: dict[str, Any], shape: torch.Size, split: FlatShardSpec | None, device: torch.device
 ) -> None:
-    """Bring one parameter's state, from wherever it is, to this rank's share on `device`."""
+    """Reshards one parameter's optimizer state by `split` and moves it to `device`, updating `state` in place."""
     for key, value in state.items():
         if is_per_element(key, value, shape):
             dtype = torch.float32 if value.is_floating_point() else value.dtype
@@ -33,7 +33,7 @@ def place_state(
 
 
 def is_placed(state: State, shape: torch.Size, split: FlatShardSpec | None) -> bool:
-    """False for state that the user has put into the optimizer whole."""
+    """Whether `state` is sharded where it should be. It is not if the user has put full tensors into the optimizer."""
     return split is None or all(
         isinstance(value, ShardedTensor) or not is_per_element(key, value, shape) for key, value in state.items()
     )

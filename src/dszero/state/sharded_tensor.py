@@ -1,4 +1,4 @@
-"""A tensor of which each rank holds one slice."""
+"""`ShardedTensor`, and the functions that all-gather and reshard it."""
 
 import weakref
 from collections.abc import Sequence
@@ -22,10 +22,10 @@ _COPIES_AND_FILLS = {
 
 
 class ShardedTensor(WithoutStorage):
-    """Has the shape of the whole tensor, and holds this rank's flat slice of it as `local`.
+    """A tensor that reports the full shape, but stores only this rank's flat shard, in `local`.
 
-    Element-wise operations act on the slice. Any other raises: it would need every rank, and a call on one rank
-    alone would hang the job.
+    Element-wise ops act on the shard. All other ops raise: they would need a collective, which hangs the job if only
+    one rank calls it.
     """
 
     local: Tensor
@@ -77,10 +77,10 @@ class ShardedTensor(WithoutStorage):
         return wrapped
 
     def note_in(self, aliases: "list[weakref.ref[ShardedTensor]]") -> None:
-        """List this tensor, and from now on each view of it."""
+        """Adds this tensor to `aliases`, along with every view that is later taken of it."""
         self.aliases = aliases
         aliases.append(weakref.ref(self))
-        if len(aliases).bit_count() == 1:  # Seldom enough to cost a constant for each.
+        if len(aliases).bit_count() == 1:  # Prunes only at powers of two, for amortized constant cost.
             aliases[:] = [reference for reference in aliases if reference() is not None]
 
     @property
@@ -131,12 +131,12 @@ def require_same_form(target: Tensor, value: Tensor) -> None:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """What this rank holds of `tensor`."""
+    """Returns this rank's shard of `tensor`, or `tensor` itself if it is not sharded."""
     return tensor.local if isinstance(tensor, ShardedTensor) else tensor
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
-    """An ordinary tensor with all of the values. For a sharded one, every rank must call this."""
+    """Returns the full tensor. If `tensor` is sharded, this all-gathers it, so every rank must call this."""
     if not isinstance(tensor, ShardedTensor):
         return tensor
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.collective_device(tensor.device))
@@ -146,21 +146,21 @@ def full_tensor(tensor: Tensor) -> Tensor:
 
 
 def _from_chunks(tensor: Tensor, split: FlatShardSpec) -> Tensor:
-    """A whole tensor in its own order, from that in which `split` numbers the elements."""
+    """Reorders a full tensor from the chunk-by-chunk element order of `split` to row-major order."""
     return (
         tensor if split.rows == 1 else tensor.view(split.chunks, split.rows, -1).transpose(0, 1).reshape(tensor.shape)
     )
 
 
 def in_own_order(tensor: Tensor) -> Tensor:
-    """`tensor`, sharded so that each rank has one run of its flattened values. Every rank must call this."""
+    """Reshards `tensor` so that each shard is contiguous in row-major order. Every rank must call this."""
     if not isinstance(tensor, ShardedTensor) or tensor.split.rows == 1:
         return tensor
     return resharded(tensor, FlatShardSpec.even(tensor.numel(), ranks.world_size()), tensor.device)
 
 
 def gather_to_rank_zero(tensor: ShardedTensor) -> Tensor:
-    """The whole tensor on rank 0's host, and a meta tensor on the other ranks. Every rank must call this."""
+    """Returns the full tensor on the CPU on rank 0, and a meta tensor on other ranks. Every rank must call this."""
     own = tensor.split.counted(ranks.rank())
     group = ranks.host_group()
     if ranks.rank():
@@ -175,7 +175,7 @@ def gather_to_rank_zero(tensor: ShardedTensor) -> Tensor:
 
 
 def all_gather_in_place(tensor: Tensor, split: FlatShardSpec) -> None:
-    """Make a whole tensor equal on all ranks, taking each slice from its owner."""
+    """Makes a full tensor equal on all ranks by broadcasting each shard from its owner."""
     if ranks.world_size() == 1:
         return
     staged = tensor.detach().to(ranks.collective_device(tensor.device)).contiguous()
@@ -187,7 +187,7 @@ def all_gather_in_place(tensor: Tensor, split: FlatShardSpec) -> None:
 
 
 def local_shard(tensor: Tensor, split: FlatShardSpec) -> Tensor:
-    """This rank's slice of `tensor` under `split`. Only a tensor that is sharded in another way needs the others."""
+    """Returns this rank's shard of `tensor` under `split`. It communicates only if `tensor` is sharded differently."""
     own = split.of(ranks.rank())
     if isinstance(tensor, ShardedTensor) and tensor.split == split:
         return tensor.local
@@ -201,7 +201,7 @@ def local_shard(tensor: Tensor, split: FlatShardSpec) -> Tensor:
         )
         chunk = flat.reshape(split.rows, split.chunks, -1)[:, ranks.rank() % split.chunks]
         return chunk.reshape(-1)[split.in_chunk(ranks.rank())].clone()
-    if hasattr(tensor, "read_slice"):  # It lies in a checkpoint, from which each rank reads its own part.
+    if hasattr(tensor, "read_slice"):  # The tensor is in a checkpoint, and each rank reads only its shard.
         return tensor.read_slice(own)
     return full_tensor(tensor).detach().reshape(-1)[own]
 
@@ -209,7 +209,7 @@ def local_shard(tensor: Tensor, split: FlatShardSpec) -> Tensor:
 def resharded(
     tensor: Tensor, split: FlatShardSpec | None, device: torch.device, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """A copy of `tensor` that is sharded by `split`, or whole if that is None."""
+    """Returns a copy of `tensor` that is sharded by `split`, or a full copy if `split` is None."""
     dtype = dtype or tensor.dtype
     if split is None:
         return full_tensor(tensor).detach().to(device, dtype, copy=True)

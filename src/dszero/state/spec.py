@@ -13,28 +13,28 @@ from dszero.state.flat_shard import FlatShardSpec
 
 @dataclass(frozen=True)
 class Replicate:
-    """Each rank of the axis has its own copy."""
+    """Each rank along the axis holds a full copy."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Each rank of the axis has an equal part of one dimension."""
+    """Each rank along the axis holds an equal shard of dimension `dim`."""
 
     dim: int
     sections: int = 1
-    """The number of fused sections in `dim`, such as queries, keys and values. A rank has a part of each."""
+    """Number of fused sections in `dim`, such as queries, keys and values. Each section is sharded separately."""
 
 
 @dataclass(frozen=True)
 class OnRanks:
-    """These ranks of the axis have the full tensor, and the others nothing. The first owns its optimizer state."""
+    """Only the ranks at `indices` along the axis hold the tensor, in full. The first owns its optimizer state."""
 
     indices: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class FlatShard:
-    """ZeRO-3: each rank has an equal run of the flattened tensor that the other axes leave."""
+    """ZeRO-3 placement: each rank holds an equal slice of the flattened tensor, after sharding along the other axes."""
 
 
 Placement = Replicate | Shard | OnRanks | FlatShard
@@ -78,7 +78,7 @@ class ParamSpec:
         return self.shape
 
     def over_all_ranks(self, zero: FlatShardSpec) -> FlatShardSpec:
-        """Extends ZeRO's partition of one model-parallel shard to the full tensor on all ranks."""
+        """Extends ZeRO's partition of one model-parallel shard to a spec of the full tensor across all ranks."""
         count = self.dims.size(*MODEL_PARALLEL)
         match self.model_placement:
             case OnRanks(indices):
@@ -92,7 +92,7 @@ class ParamSpec:
 
     @functools.cached_property
     def without_zero(self) -> FlatShardSpec:
-        """Each rank's elements while it has all of its model-parallel shard."""
+        """The elements that each rank holds when ZeRO does not partition its model-parallel shard."""
         shape = self.shape if isinstance(self.model_placement, OnRanks) else self.local_shape
         return self.over_all_ranks(FlatShardSpec.copied(shape.numel(), self.zero_ranks, 0))
 
@@ -101,7 +101,7 @@ class ParamSpec:
         return self.over_all_ranks(FlatShardSpec.even(self.local_shape.numel(), self.zero_ranks))
 
     def on_stage(self, stage: int) -> FlatShardSpec:
-        """The copies that the ranks of one pipeline stage hold."""
+        """Returns the spec of this parameter when it is replicated on all ranks of pipeline stage `stage`."""
         return FlatShardSpec.copied(self.shape.numel(), self.zero_ranks, stage * self.zero_ranks)
 
     @property

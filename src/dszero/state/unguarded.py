@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 unguarded = torch._C.DisableTorchFunctionSubclass
 guarded = torch._C._EnableTorchFunction
-"""For the user's code, where the engine calls it."""
+"""Context manager that re-enables the guard while the engine calls user code."""
 
 
 def runs_unguarded(function: Callable[P, T]) -> Callable[P, T]:

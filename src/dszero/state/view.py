@@ -1,7 +1,7 @@
-"""The shard view: a module's weights, gradients and optimizer state, wherever they lie at the moment.
+"""The shard view gives access to a module's weights, gradients and optimizer state, however they are sharded.
 
-Weights are in the module, gradients in `p.grad` and optimizer state in `optimizer.state`, as in plain torch. Each is
-an ordinary tensor or a `ShardedTensor`. All of them outlive the engine, so a change of layout is a stop and a start.
+Weights are in the module, gradients in `p.grad` and optimizer state in `optimizer.state`, as in plain torch. Each is a
+plain tensor or a `ShardedTensor`. All of them outlive the engine, so the layout can be changed by restarting it.
 """
 
 import weakref
@@ -29,12 +29,12 @@ _views: "weakref.WeakKeyDictionary[ShardView, None]" = weakref.WeakKeyDictionary
 
 
 def view_of(param: Tensor) -> "ShardView | None":
-    """The view of the latest run that `param` was part of."""
+    """Returns the view of the most recent run that included `param`."""
     return next((view for view in reversed(list(_views)) if param in view.params), None)
 
 
 class RunningEngine(Protocol):
-    """What the view needs of the engine that currently trains its module."""
+    """The interface that `ShardView` needs from the engine that currently trains its module."""
 
     shards: dict[Tensor, MasterShard]
     device: torch.device
@@ -59,41 +59,41 @@ class ShardView:
         self.masters: dict[Tensor, Tensor] = {}
         """The fp32 copies of half-precision weights."""
         self.readable: set[Tensor] = set()
-        """The parameters whose gradient is complete, and not yet spent by a step."""
+        """The parameters whose gradient is fully reduced, and not yet consumed by an optimizer step."""
         self.keeps_gradients_whole = False
         self.in_step = False
         self.in_micro_batch = False
         self.offloaded_kinds: Collection[str] = ()
-        """The kinds of state that are on the host."""
+        """The kinds of state that `dszero.offloaded` has moved to the host."""
         self._is_elementwise: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._unsent: dict[int, tuple[Tensor, FlatShardSpec]] = {}
 
     def attach(self) -> None:
-        """Make this the view that `view_of` finds for the module's parameters as they are now."""
+        """Registers this view, so that `view_of` returns it for the module's current parameters."""
         self.params = set(self.module.parameters())
         _views.pop(self, None)
         _views[self] = None
 
     def trainable(self) -> list[nn.Parameter]:
-        """What an engine must cover. A parameter that was frozen in mid-run stays, since it may only be toggled."""
+        """Returns the parameters that an engine must train. One frozen mid-run stays, as it may be unfrozen again."""
         covered = self.engine.shards if self.engine else {}
         params = self.module.parameters()
         return [p for p in params if (p.requires_grad or p in covered) and shape_of(p).numel()]
 
     def is_elementwise(self, optimizer: Optimizer) -> bool:
-        """Whether the optimizer's state is sharded. Else every rank has all of it."""
+        """Whether the optimizer is element-wise, and so has sharded state. Otherwise its state is replicated."""
         if optimizer not in self._is_elementwise:
             self._is_elementwise[optimizer] = is_elementwise(optimizer, self.optimizer_sharding)
         return self._is_elementwise[optimizer]
 
     def connect(self, engine: RunningEngine) -> None:
-        """Moves the masters and the optimizer state to the layout of an engine that has just started."""
+        """Reshards the master weights and optimizer state to the layout of an engine that has just started."""
         self.engine = engine
         if engine.shards:
             self.place_optimizer_state(self.masters)
 
     def disconnect(self, healthy: bool) -> None:
-        """Call before the engine stops. This communicates only if `healthy`."""
+        """Detaches the view from its engine, and must run before that stops. It communicates only if `healthy`."""
         self.recall_state()
         if healthy:
             self.send_local_writes()
@@ -102,7 +102,7 @@ class ShardView:
         self._unsent = {}
 
     def place_optimizer_state(self, masters: dict[Tensor, Tensor]) -> None:
-        """Cut `masters` and the optimizers' state, one tensor at a time, to what this rank holds under the engine."""
+        """Reshards `masters` and the optimizer state to the engine's layout, one tensor at a time."""
         assert self.engine is not None
         shards = self.engine.shards
         device = self.engine.state_device
@@ -129,7 +129,7 @@ class ShardView:
         return None if replicated or param not in self.params else self.split_of(param)
 
     def recall_state(self) -> None:
-        """Bring back what adaptive offload has moved out. The next forward moves it out again."""
+        """Moves state that adaptive offload has evicted back to the device. The next forward evicts it again."""
         if self.engine:
             self.engine.recall_state()
 
@@ -149,7 +149,7 @@ class ShardView:
         return [name for name, param in self.module.named_parameters() if param in wanted]
 
     def split_of(self, param: Tensor) -> FlatShardSpec:
-        """This rank's slice of everything that belongs to `param`. What every rank holds whole is dealt out evenly."""
+        """Returns the shard spec for all tensors that belong to `param`. Replicated elements are split evenly."""
         shard = self.engine.shards.get(param) if self.engine else None
         owner = owners.owner_of(param)
         split = (shard and shard.split) or (owner.slices(param).split if owner else None)
@@ -157,12 +157,12 @@ class ShardView:
 
     @runs_unguarded
     def weight(self, param: Tensor) -> Tensor:
-        """The module's own weight."""
+        """Returns the weight as the module stores it, as opposed to its fp32 master."""
         owner = owners.owner_of(param)
         return owner.slices(param) if owner and not owner.is_gathered(param) else param.data
 
     def master(self, param: Tensor) -> Tensor:
-        """The weight at its full precision. It may be the storage itself, so it is not for writing."""
+        """Returns the weight in full precision. The result may alias the live storage, so do not write to it."""
         weight = self.weight(param)
         master = self.masters.get(param)
         if master is None:
@@ -173,7 +173,7 @@ class ShardView:
         return ShardedTensor(merged, master.split, master.shape)
 
     def storages_of_weight(self, param: Tensor) -> list[Tensor]:
-        """Every tensor that a new value of the weight must reach."""
+        """Returns every tensor that a new value of the weight must be written to."""
         owner = owners.owner_of(param)
         storages = owner.storages(param) if owner else [param]
         return [
@@ -184,7 +184,7 @@ class ShardView:
 
     @torch.no_grad()
     def assign(self, target: Tensor, value: Tensor) -> None:
-        """Copy without communication. The other ranks' slices of a whole target follow in `send_local_writes`."""
+        """Copies `value` to `target` locally. A full `target` gets other ranks' shards in `send_local_writes`."""
         if isinstance(target, ShardedTensor):
             target.local.copy_(local_shard(value, target.split))
         elif isinstance(value, ShardedTensor):
@@ -223,7 +223,7 @@ class ShardView:
             yield
 
     def _release(self, owner: owners.Owner, param: Any, holder: object) -> None:
-        if self.engine and self.in_step and torch.is_grad_enabled():  # The loss may depend on the whole weight.
+        if self.engine and self.in_step and torch.is_grad_enabled():  # Backward may need the full weight.
             self.engine.keep_for_backward(param)
         owner.release(param, holder)
 

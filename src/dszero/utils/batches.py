@@ -1,4 +1,4 @@
-"""Splits a batch by its rows, and merges what a step gave for the parts."""
+"""Splits a batch into micro-batches along the first dimension, and merges their step outputs."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ _ARRAYS = (Tensor, np.ndarray)
 
 
 def rows_of(batch: Any, is_split: bool) -> int:
-    """The length that the batch's tensors share. One of length 1 is for every row, as in broadcasting."""
+    """Returns the first dimension that the batch's tensors share. A tensor of length 1 is broadcast to all rows."""
     leaves = leaves_of(batch)
     lengths = {len(leaf) for leaf in leaves if isinstance(leaf, _ARRAYS) and leaf.ndim}
     lengths = lengths or {len(leaf) for leaf in leaves if isinstance(leaf, list | tuple)}
@@ -44,7 +44,7 @@ def split(batch: Any, bounds: Sequence[int]) -> list[Any]:
 
 
 def merge(parts: Sequence[Any], weights: Sequence[float], reduction: str = "mean") -> Any:
-    """Puts tensors end to end, and reduces scalars. This is for what the whole batch's pass cannot give."""
+    """Concatenates tensors and reduces scalars, for outputs that a pass over the full batch cannot provide."""
     first = parts[0]
     if (children := _children(first)) is not None:
         each = [_children(part) or [] for part in parts]
@@ -70,7 +70,7 @@ def mapped(node: Any, change: Any) -> Any:
 
 
 def _children(node: Any) -> list[Any] | None:
-    """None for what is no container, and for a list with no tensors in it, which has an entry for each row."""
+    """Returns a container's children, or None for a leaf. A list without tensors is a leaf with one entry per row."""
     if isinstance(node, Mapping):
         return list(node.values())
     if is_dataclass_instance(node):

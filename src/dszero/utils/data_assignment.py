@@ -1,7 +1,7 @@
-"""Checks `x.data = y`, where `y` is one of our tensors that have no storage of their own.
+"""Intercepts `x.data = y`, where `y` is a dszero wrapper tensor that has no storage of its own.
 
-torch would take over the missing storage, and the next kernel would read from address 0. It asks the dispatcher first
-whether the two are compatible. Only tensor subclasses pass the key at which this module listens.
+torch would give `x` the missing storage, and the next kernel would read from address 0. torch first asks the dispatcher
+whether the two are compatible, so this module overrides that op, on a key that only tensor subclasses hit.
 """
 
 import torch
@@ -13,7 +13,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 class WithoutStorage(Tensor):
     def before_becoming_data(self) -> None:
-        """Get a storage, or raise."""
+        """Runs before `x.data = self`, and must either allocate a real storage or raise."""
         raise NotImplementedError
 
 

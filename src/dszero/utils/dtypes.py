@@ -1,4 +1,4 @@
-"""The names of the floating-point types."""
+"""Maps between floating-point dtypes and their names."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Environment variables that are set for a while. All others stay as the user's code leaves them."""
+"""Sets environment variables temporarily. Other variables keep any changes that user code makes in the meantime."""
 
 import os
 from collections.abc import Mapping

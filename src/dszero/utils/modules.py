@@ -1,4 +1,4 @@
-"""Finds the blocks that a model repeats, which are the units of recomputation and compilation."""
+"""Finds a model's repeated blocks, which are the units of activation checkpointing and compilation."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from torch import nn
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:
-    """The outermost modules with weights of which one list has two or more of a class. A stack of bare layers counts
-    only in a model with no larger blocks."""
+    """Returns the outermost modules with weights whose class occurs at least twice in one container. Layers without
+    submodules count only if the model has no larger blocks."""
     repeated: set[nn.Module] = set()
     for each in module.modules():
         if isinstance(each, nn.ModuleList | nn.ModuleDict | nn.Sequential):
@@ -25,7 +25,7 @@ def outermost(module: nn.Module, is_wanted: Callable[[nn.Module], bool]) -> list
 
 
 def can_be_called(module: nn.Module) -> bool:
-    """Whether it has weights, and is no mere container."""
+    """Whether `module` has parameters and its own `forward`, unlike a plain container."""
     return type(module).forward is not nn.Module.forward and next(module.parameters(), None) is not None
 
 
@@ -34,12 +34,12 @@ def is_from_hugging_face(module: nn.Module) -> bool:
 
 
 def derives_from(value: object, name: str) -> bool:
-    """For a class of a package that may not be imported, or installed."""
+    """Whether `value` is an instance of the class `name`, without importing its package, which may not be installed."""
     return any(f"{kind.__module__}.{kind.__name__}" == name for kind in type(value).__mro__)
 
 
 def decoder_blocks(model: nn.Module) -> nn.ModuleList | None:
-    """Those of a Hugging Face model that has one stack of blocks, and takes tokens."""
+    """Returns the blocks of a Hugging Face model that has a single stack of them and takes token IDs, or else None."""
     if not is_from_hugging_face(model):
         return None
     kinds = getattr(model, "_no_split_modules", None) or ()
@@ -49,5 +49,5 @@ def decoder_blocks(model: nn.Module) -> nn.ModuleList | None:
 
 
 def is_deepspeed_experts(module: nn.Module) -> bool:
-    """Whether it holds the experts of DeepSpeed's `MoE` layer, each as a module."""
+    """Whether `module` is the container in DeepSpeed's `MoE` layer that holds one submodule per expert."""
     return derives_from(module, "deepspeed.moe.experts.Experts")

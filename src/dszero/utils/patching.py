@@ -73,7 +73,7 @@ def on_exit(callback: Callable[..., Any], *args: Any) -> Iterator[None]:
 
 
 def method_wrapped(module: nn.Module, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """`wrapper` gets the method, and then its arguments. A copy of the module has the method as it was."""
+    """Routes calls of a method to `wrapper(method, *args, **kwargs)`. Copies of the module keep the original."""
     return replaced(module, name, _Wrapped(module, name, wrapper))
 
 
@@ -84,7 +84,7 @@ class _Wrapped:
         self._wrapper = wrapper
         self._method = getattr(module, name)
         self._own = vars(module).get(name)
-        self.__signature__ = inspect.signature(self._method)  # Hugging Face's `generate` chooses its arguments by it.
+        self.__signature__ = inspect.signature(self._method)  # Hugging Face's `generate` inspects the signature.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapper(self._method, *args, **kwargs)
@@ -96,7 +96,7 @@ class _Wrapped:
 
 
 def has_own_forward(module: nn.Module) -> bool:
-    """Whether the user has put one on the instance. What a copy of a wrapped module has there does not count."""
+    """Whether the user has set `forward` on the instance. The partial left by copying a wrapped module is ignored."""
     forward = vars(module).get("forward")
     while isinstance(forward, functools.partial):
         forward = forward.func
@@ -104,7 +104,7 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 class OwnHook(functools.partial[Any]):
-    """A copy of a module takes its hooks along. There, this one does nothing, and keeps nothing alive."""
+    """A module hook that becomes a no-op when the module is copied or pickled, so that the copy keeps nothing alive."""
 
     def __reduce__(self) -> Any:
         return functools.partial, (do_nothing,)

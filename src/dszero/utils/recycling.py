@@ -1,11 +1,11 @@
-"""Hands out the same memory for each backward's gradients, where nobody still uses it."""
+"""Reuses one gradient buffer across backward passes, as long as nothing else references it."""
 
 import torch
 from torch import Tensor
 
 
 class Recycler:
-    """The host's allocator would map it anew each time, which costs more than the reduction. CUDA's keeps it itself."""
+    """Caches a CPU buffer, since mapping a new one costs more than the reduction. CUDA's allocator already caches."""
 
     def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
         self._numel = numel
@@ -24,5 +24,5 @@ class Recycler:
 
 
 def _is_shared(tensor: Tensor) -> bool:
-    """Whether more than the tensor itself, and the storage's Python object, refer to its memory."""
+    """Whether anything but the tensor itself and its storage's Python object references its memory."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

@@ -1,4 +1,4 @@
-"""Random draws that are the same on several ranks, or that leave the user's generators alone."""
+"""Saves, restores and seeds RNG state, to keep it equal across ranks or to leave the user's state untouched."""
 
 import random
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ import torch
 
 @contextmanager
 def preserved_rng(device: torch.device) -> Iterator[None]:
-    """What is drawn or seeded inside leaves the generators of the rest of the program as they were."""
+    """Restores the RNG state on exit, so that sampling or seeding inside does not affect the rest of the program."""
     state = rng_state(device)
     try:
         yield
@@ -29,7 +29,7 @@ def reseed(device: torch.device, *place: int) -> None:
 
 
 def rng_state(device: torch.device) -> tuple[Any, ...]:
-    """The state of Python's, numpy's and torch's generators, and that of `device`."""
+    """Returns the RNG state of Python, numpy, torch's CPU generator and `device`."""
     on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
     return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device
 

@@ -1,4 +1,4 @@
-"""How much memory a device or the host has."""
+"""Queries the memory capacity of a device or the host."""
 
 import sys
 
@@ -7,7 +7,7 @@ import torch
 
 
 def free_bytes(device: torch.device) -> int:
-    """The memory that is still to be had on a device, or on the host within this process's limits."""
+    """Returns the memory available on a device, or on the host within this process's limits."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached

@@ -29,7 +29,7 @@ from dszero.zero.reduction import Arrivals, Gradients, HookReduction, Reduction
 
 
 class Root(nn.Module):
-    """Carries the engine's hooks, so that they mark a whole step, however often the step calls the module."""
+    """Wraps the user's module so that the engine's root hooks fire once per step, however often it is called."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -54,10 +54,10 @@ def _explaining_assertions() -> Iterator[None]:
 
 
 class Engine:
-    """Serves all of a module's optimizers. With no `params` to train, it only all-gathers weights for a forward.
+    """Runs DeepSpeed for all of a module's optimizers. With no `params` to train, it only all-gathers for forward.
 
-    It has three parts: a `Layout` finds the shards in DeepSpeed, a `Reduction` averages the gradients, and `Offload`
-    says where the state lies.
+    It has three parts: a `Layout` locates the shards in DeepSpeed, a `Reduction` averages the gradients, and `Offload`
+    decides where the state is stored.
     """
 
     @torch.inference_mode(False)
@@ -93,7 +93,7 @@ class Engine:
             if owners.has_sharded_weights(view.module):
                 scope.enter_context(functorch.gathering_inputs())
             self.scope = scope.pop_all()
-            """Closes after DeepSpeed's engine is destroyed."""
+            """Exit stack of patches and hooks, which is closed after DeepSpeed's engine is destroyed."""
         self.deepspeed = self.layout.engine
         self.shards = self.layout.shards
         self.reduction: Reduction = HookReduction(self.layout, self.arrivals, order)
@@ -105,12 +105,12 @@ class Engine:
             set_gradient(weight, resharded(gradient, self.shards[weight].split, self.state_device))
 
     def set_batch_size(self, entries: dict[str, int]) -> None:
-        """A loader from a hook exists only after the engine has started."""
+        """Updates the config's batch size entries. A dataloader from a hook exists only after the engine starts."""
         self.config.update(entries)
         vars(self.deepspeed._config).update(entries)
 
     def needs_restart(self) -> bool:
-        """Whether a parameter trains that this engine does not cover. Stage 3 must cover frozen ones too."""
+        """Whether a trainable parameter is unknown to this engine. At stage 3, unknown frozen ones count too."""
         view = self.view
         if any(param.requires_grad for param in self._frozen):
             return True
@@ -202,7 +202,7 @@ class Engine:
         split = self.shards[param].split
         if split is None or isinstance(gradient, ShardedTensor):
             return local(gradient)
-        return local_shard(gradient, split).to(self.state_device, copy=True)  # A view would keep the whole alive.
+        return local_shard(gradient, split).to(self.state_device, copy=True)  # A view would pin the full tensor.
 
     def reduce_pending(self, scale: float | None) -> None:
         """Finishes an accumulation window whose last backward did not reduce."""
@@ -212,7 +212,7 @@ class Engine:
     # Step
 
     def prepare_for_step(self, are_gradients_final: bool = True) -> None:
-        """Completes the gradients and the weights that an optimizer is about to read."""
+        """Finishes pending reductions and writes, so that an optimizer reads up-to-date gradients and weights."""
         self.view.require_present()
         self.reduce_pending(scale=None)
         self.recall_state()
@@ -234,7 +234,7 @@ class Engine:
 
     @runs_unguarded
     def stop(self, healthy: bool) -> None:
-        """Takes the engine off the module. This waits for other ranks only if `healthy`."""
+        """Destroys the engine and removes it from the module. It waits for other ranks only if `healthy`."""
         with self.scope:
             with self.layout.patches:
                 self.layout.before_destroy(healthy)

@@ -32,7 +32,7 @@ _OFFLOADED_LAYOUTS: dict[int, type[Layout]] = {
 
 
 class ProxyOptimizer(Optimizer):
-    """The optimizer that DeepSpeed is given. It reports which of its flat tensors are due, and `update` steps them."""
+    """The optimizer passed to DeepSpeed. Its `step` forwards the engine's current flat tensors to `update`."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         super().__init__(experts.parameter_groups(params), {"lr": 0.0, "betas": (0.0, 0.0)})
@@ -52,7 +52,7 @@ def initialize(
     offload: Offload,
     scope: ExitStack,
 ) -> tuple[Layout, ProxyOptimizer | None]:
-    """Starts a DeepSpeed engine that trains `params`. The patches that must last as long as it go on `scope`."""
+    """Starts a DeepSpeed engine that trains `params`. Patches that must last as long as the engine go on `scope`."""
     stage = config["zero_optimization"]["stage"]
     for param in root.parameters() if stage > 0 or dims.pp > 1 else ():
         param.data = param.data.contiguous()  # Shards are slices of the flattened weight.

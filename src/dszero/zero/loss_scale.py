@@ -16,7 +16,7 @@ class LossScale(Protocol):
 
 
 class TorchLossScale:
-    """The `GradScaler` of Lightning's 16-mixed, told of an overflow that all ranks have agreed on."""
+    """Drives the `GradScaler` of Lightning's 16-mixed precision with an overflow flag that all ranks have agreed on."""
 
     def __init__(self, scaler: torch.amp.GradScaler, device: torch.device) -> None:
         self._scaler = scaler
@@ -29,7 +29,7 @@ class TorchLossScale:
 
     @property
     def value(self) -> float:
-        """Reading the scaler's would wait for the device, so the host follows it until someone else changes it."""
+        """The current scale. It is cached to avoid a device sync, and re-read if other code changes the scaler."""
         if (mark := self._mark()) is None or mark != self._seen:
             self._value = self._scaler.get_scale()
             self._good_steps = self._scaler._get_growth_tracker()
@@ -48,14 +48,14 @@ class TorchLossScale:
         scaler.update()
         self._good_steps = 0 if overflow else self._good_steps + 1
         if overflow or self._good_steps == scaler.get_growth_interval():
-            self._seen = None  # That is rare, so its own arithmetic can be read.
+            self._seen = None  # The scale rarely changes, so re-reading it from the scaler is affordable.
         else:
             self._value = value
             self._seen = self._mark()
 
 
 class DeepSpeedLossScale:
-    """For 16-true, where Lightning has no scaler: DeepSpeed's, as the `fp16` section describes it."""
+    """DeepSpeed's loss scaler, configured by the `fp16` section. It serves 16-true, where Lightning has no scaler."""
 
     STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

@@ -6,7 +6,7 @@ from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
 
 
 class ModelParallelUnit:
-    """What `deepspeed.initialize` takes as `mpu`."""
+    """The Megatron-style `mpu` object that `deepspeed.initialize` takes."""
 
     def __init__(self, dims: ParallelDims) -> None:
         self._data_parallel = dims.group(*DATA_PARALLEL)

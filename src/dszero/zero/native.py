@@ -21,7 +21,7 @@ _SECONDS_TO_LOAD = 3
 
 
 class BuildError(DSZeroError):
-    """Its message says why, as a clause."""
+    """Raised when a native op cannot be built. The message is a clause, for embedding in another message."""
 
 
 def is_built(builder_name: str, device: torch.device) -> bool:
@@ -30,7 +30,7 @@ def is_built(builder_name: str, device: torch.device) -> bool:
 
 
 def _find(builder_name: str, device: torch.device) -> tuple[Any, Path | None]:
-    """The op's builder, and the folder of its build unless it was installed with DeepSpeed."""
+    """Returns the op's builder and its build folder. The folder is None if the op was prebuilt with DeepSpeed."""
     from torch.utils.cpp_extension import _get_build_directory, get_cxx_compiler
 
     import_deepspeed(device)
@@ -56,14 +56,14 @@ def load_op(builder_name: str, device: torch.device) -> Any:
         return builder.load(verbose=False)
     try:
         with (folder / "dszero.lock").open("w") as lock:
-            # The kernel drops this lock when its holder dies. torch's is a file that stays, and then blocks for ever.
+            # The OS releases this lock if its holder dies. torch's lock file would remain, and block forever.
             fcntl.flock(lock, fcntl.LOCK_EX)
             (folder / "lock").unlink(missing_ok=True)
-            # A virtual environment that was not activated lacks it on the path, and another version would build anew.
+            # An unactivated virtualenv lacks ninja on PATH, and another ninja version would trigger a rebuild.
             with environment("PATH", os.pathsep.join([ninja.BIN_DIR, os.environ.get("PATH", "")])):
                 if builder.name not in builder._loaded_ops and not builder.is_compatible(False):
                     raise BuildError(_LACKS.get(builder.name, f"this machine lacks what {builder.name} needs"))
-                if builder.name == "async_io":  # It would build this op too, past our lock.
+                if builder.name == "async_io":  # Its builder would also build this op, without our lock.
                     load_op("PinMemoryBuilder", device)
                 with _announced_if_slow(builder.name, folder):
                     return builder.load(verbose=False)
@@ -75,7 +75,7 @@ def load_op(builder_name: str, device: torch.device) -> Any:
 
 @contextmanager
 def _announced_if_slow(name: str, folder: Path) -> Iterator[None]:
-    """Only ninja knows whether there is anything to build."""
+    """Logs a build notice if loading is slow. It uses a timer because only ninja knows whether a build is needed."""
     message = f"dszero: building DeepSpeed's {name} op in {folder}. That takes minutes, once."
     timer = threading.Timer(_SECONDS_TO_LOAD, _log.info, [message])
     timer.start()

@@ -17,7 +17,7 @@ Gradients = dict[Tensor, Tensor]
 
 
 class Arrivals:
-    """Notices each gradient that autograd accumulates."""
+    """Tracks each gradient that autograd accumulates into a parameter."""
 
     def __init__(self) -> None:
         self._listener: Callable[[Tensor], Any] | None = None
@@ -33,7 +33,7 @@ class Arrivals:
         return replaced(self, "_listener", listener)
 
     def require_no_strays(self) -> None:
-        """A backward that is not the Trainer's, such as for a saliency map, is fine if its gradients are cleared."""
+        """Raises if gradients from a backward outside the Trainer, such as for a saliency map, were not cleared."""
         strays = self._strays
         self._strays = {}
         if any(
@@ -47,7 +47,7 @@ class Arrivals:
 
 
 class Reduction(Protocol):
-    """Either the engine's hooks reduce the gradients, or DeepCompile's graphs do."""
+    """Runs a backward and reduces its gradients, either through the engine's hooks or inside DeepCompile's graphs."""
 
     overwrites_gradients: bool
 
@@ -84,7 +84,7 @@ class HookReduction:
         return {} if defer else self._layout.take_reduced({*used, *in_place}), in_place
 
     def _agree_on_used_parameters(self, arrivals: dict[Tensor, int]) -> list[Tensor]:
-        """The parameters that have a gradient on any rank."""
+        """Returns the parameters that have a gradient on any rank, and includes them in the reduction."""
         params = list(self._layout.shards)
         layout = self._layout
         used = [param in arrivals or layout.has_gradient(param) for param in params]

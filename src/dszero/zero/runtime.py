@@ -1,4 +1,4 @@
-"""Imports DeepSpeed for a device, and starts it without noise or native builds."""
+"""Imports DeepSpeed for a device, and starts it without log noise or native builds."""
 
 import logging
 import sys
@@ -17,9 +17,9 @@ from dszero.zero.patches.leaf_modules import leaves_only_for_gathering
 
 
 def import_deepspeed(device: torch.device) -> Any:
-    """DeepSpeed would pick its accelerator by what the machine has, whatever the Trainer runs on."""
+    """Imports DeepSpeed with the accelerator for `device`. By default it picks by hardware, ignoring the Trainer."""
     if "deepspeed" not in sys.modules:
-        # It tries out the compiler, and would show the commands in an application that logs, such as Hydra's.
+        # The import probes the compiler, and would log the commands in apps that configure logging, as Hydra does.
         with environment("DS_ACCELERATOR", device.type), ExitStack() as scope:
             scope.callback(logging.disable, logging.root.manager.disable)
             logging.disable(max(logging.INFO, logging.root.manager.disable))
@@ -38,11 +38,11 @@ def import_deepspeed(device: torch.device) -> Any:
 
 @contextmanager
 def starting(device: torch.device, config: dict[str, Any]) -> Iterator[Any]:
-    """The scope in which DeepSpeed joins the job's process group, and builds an engine. Yields its module."""
+    """Yields the `deepspeed` module, patched and joined to the job's process group, for building an engine."""
     deepspeed = import_deepspeed(device)
     # DeepSpeed calls these by their old names, and its users can do nothing about it.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor` is deprecated")
-    warnings.filterwarnings("ignore", r".*LeafSpec", module="dszero")  # torch warns as its own trees are unpickled.
+    warnings.filterwarnings("ignore", r".*LeafSpec", module="dszero")  # torch warns on unpickling its pytrees.
     with ExitStack() as scope:
         scope.enter_context(startup.device_index_as_local_rank(device))
         scope.enter_context(startup.no_weight_broadcast(deepspeed))
@@ -65,14 +65,14 @@ def connect(device: torch.device) -> None:
 
 @reversible
 def running(deepspeed: Any, device: torch.device) -> Changes:
-    """The process-wide patches that last as long as an engine."""
+    """Applies the process-wide patches that last as long as an engine."""
     yield startup.own_process_groups(deepspeed)
     yield startup.device_index_at_stage_3(deepspeed, device)
     yield startup.gloo_collectives(deepspeed)
 
 
 def forget_job() -> None:
-    """The next job's other ranks are fresh processes, so DeepSpeed must number modules and weights from 0 again."""
+    """Resets DeepSpeed's module and parameter IDs to 0, to match the fresh processes of the next job's other ranks."""
     if deepspeed := sys.modules.get("deepspeed"):
         deepspeed.zero.Init.param_id = 0
         (counter,) = (

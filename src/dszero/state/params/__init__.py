@@ -1,1 +1,1 @@
-"""Parameters that a rank does not hold in full: their storage, their all-gather, and the guard around them."""
+"""Manages sharded parameters: their storage, their all-gather, and the guard that intercepts ops on them."""

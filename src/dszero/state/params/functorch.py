@@ -18,20 +18,20 @@ def are_active() -> bool:
 
 
 def suspended() -> AbstractContextManager[Any]:
-    """Inside a transform, each new tensor is a wrapper, which must not become a parameter's data."""
+    """Suspends `torch.func` transforms, under which new tensors are wrappers that must not become `param.data`."""
     return temporarily_clear_interpreter_stack()
 
 
 @contextmanager
 def gathering_inputs() -> Iterator[None]:
-    """A transform wraps its inputs where no guard sees it, and would take a sharded weight for an empty one."""
+    """All-gathers the inputs of `torch.func` transforms, which bypass the guard and would see empty weights."""
 
     def checked(wrap: Callable[..., Any]) -> Callable[..., Any]:
         return lambda tensor, *args: wrap(guard.gathered_for("torch.func", tensor), *args)
 
     @contextmanager
     def with_plain_linear(enter: Any = eager_transforms.jvp_increment_nesting) -> Iterator[int]:
-        with enter() as level, replaced(F, "linear", torch._C._nn.linear):  # DeepSpeed's has no forward mode.
+        with enter() as level, replaced(F, "linear", torch._C._nn.linear):  # ZeRO-3's has no forward-mode AD.
             yield level
 
     with (

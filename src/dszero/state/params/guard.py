@@ -1,8 +1,8 @@
-"""Guards a parameter while it is sharded.
+"""Guards a sharded parameter by intercepting torch ops on it.
 
-Its storage is then empty or partial, so a norm would be wrong and an edit lost. Under the guard, the user's code sees
-the full shape. Inside a step, a use gets what the record's `on_use` provides. Between steps, element-wise operations
-act on this rank's shard, and all others raise. The engine bypasses the guard: see `dszero.state.unguarded`.
+Its storage is empty or partial, so a norm would be wrong and an edit lost. Under the guard, user code sees the full
+shape. Inside a step, ops use the tensor that the record's `on_use` returns. Between steps, element-wise ops act on this
+rank's shard, and all others raise. The engine bypasses the guard: see `dszero.state.unguarded`.
 """
 
 import functools
@@ -33,13 +33,13 @@ def is_guarded(param: Any) -> bool:
 
 
 def guard(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
-    """From now on the parameter's class follows its status, so a whole one costs nothing extra."""
+    """Guards a ZeRO-3 parameter. Its class then follows `ds_status`, so the guard is free while it is all-gathered."""
     param.__class__ = _classes(param.__class__, slices)[0]
     param.ds_status = param.ds_status
 
 
 def guard_as_sharded(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
-    """For a parameter that has no status."""
+    """Guards a parameter that ZeRO-3 has not partitioned, and that therefore has no `ds_status`."""
     unguard(param)
     param.__class__ = _classes(param.__class__, slices)[1]
 
@@ -106,10 +106,10 @@ def _for_the_user(
     if name in _NOT_ABOUT_VALUES or (is_attribute and name not in _ABOUT_SHAPE | _ABOUT_VALUES):
         return func(*args, **kwargs)
     if name == "equal" and all(isinstance(each, nn.Parameter) for each in args):
-        return args[0] is args[1]  # How `BaseFinetuning` asks whether an optimizer has a parameter.
+        return args[0] is args[1]  # `BaseFinetuning` uses this to check whether an optimizer has a parameter.
 
     def sliced(param: Tensor) -> Tensor:
-        if name == "backward":  # One of its `inputs`, which only get gradients.
+        if name == "backward":  # The parameter is in `inputs`, so it only receives a gradient.
             return param
         if name not in _ABOUT_SHAPE and (provided := _on_use(param)) is not None:
             return provided
@@ -130,7 +130,7 @@ def _for_the_user(
 @torch.no_grad()
 @runs_unguarded
 def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[Any], ShardedTensor]) -> None:
-    """`param.data = value`. The engine owns the shard's memory, so it is the earlier aliases that move."""
+    """Implements `param.data = value`. The engine owns the shard's memory, so existing aliases move to a copy."""
     require_same_form(target, value)
     shard = slices(param)
     storage = shard.local
@@ -145,7 +145,7 @@ def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[A
             alias.aliases = None
     if not isinstance(target, ShardedTensor):
         _DATA.__set__(param, full_tensor(value).to(param.device))
-        slices(param)  # It takes the edit in.
+        slices(param)  # Writes the edit back to the shard.
         return
     storage.copy_(local_shard(value, shard.split))
     if isinstance(value, ShardedTensor) and (value.split, value.device) == (shard.split, shard.device):
@@ -154,7 +154,7 @@ def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[A
 
 
 def gathered_for(operation: str, tensor: Any) -> Any:
-    """For an operation that passes the guard by."""
+    """Returns `tensor` for an op that bypasses the guard. A sharded weight is all-gathered if possible, or raises."""
     if not (is_guarded(tensor) and type(tensor).data is _DATA):
         return tensor
     provided = _on_use(tensor)

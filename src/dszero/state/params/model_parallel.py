@@ -24,7 +24,7 @@ def is_sharded(param: Tensor) -> bool:
 
 
 def place(param: Any) -> None:
-    """Keeps only this rank's shard of a full parameter, whose spec has just been set."""
+    """Replaces a full parameter's data with this rank's shard. The parameter's spec must already be set."""
     param.data = _shard_of(param, param.data).clone()
     _update_guard(param)
 
@@ -75,7 +75,7 @@ def all_gather(param: Any, holder: Hashable) -> None:
     record = record_of(param)
     if not record.holders:
         value = full_tensor(slices(param)).to(param.device)
-        if zero3.is_partitioned(param):  # So that the engine does not release it.
+        if zero3.is_partitioned(param):  # Keeps the engine from releasing it.
             zero3.all_gather(param, __name__)
         record.set_aside = param.data
         param.data = value

@@ -12,7 +12,7 @@ from dszero.state.unguarded import unguarded
 
 
 def install(root: nn.Module) -> None:
-    """Leaves the hooks on exactly those modules that have a sharded parameter now."""
+    """Installs the hooks on modules that currently have a sharded parameter, and removes them from all others."""
     for module in root.modules():
         _remove(module)
         if any(_sharded(module)):
@@ -44,7 +44,7 @@ def _sharded(module: nn.Module) -> Iterator[tuple[str, Tensor, Owner]]:
 
 
 def _apply_to_storage(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-    """`module.to(...)` and its like convert what this rank stores."""
+    """Makes `module.to(...)` and similar methods convert this rank's shards."""
     with unguarded():
         return type(module)._apply(module, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Finds the module that manages a sharded parameter's storage, by the parameter's placements."""
+"""Finds a sharded parameter's owner: the Python module that manages its storage, chosen by its placements."""
 
 from collections.abc import Hashable
 from typing import Any, Protocol
@@ -12,13 +12,13 @@ from dszero.state.unguarded import runs_unguarded
 
 
 class Owner(Protocol):
-    """What `zero3`, `model_parallel` and `pipeline_stage` each provide."""
+    """The interface that the modules `zero3`, `model_parallel` and `pipeline_stage` implement."""
 
     def slices(self, param: Any) -> ShardedTensor:
-        """The weight's own storage."""
+        """Returns the weight as a `ShardedTensor` that aliases this rank's storage."""
 
     def storages(self, param: Any) -> list[Tensor]:
-        """Every tensor that a new value of the weight must be written to."""
+        """Returns every tensor that a new value of the weight must be written to."""
 
     def is_gathered(self, param: Any) -> bool: ...
 
@@ -28,10 +28,10 @@ class Owner(Protocol):
     def release(self, param: Any, holder: Hashable) -> None: ...
 
     def unshard(self, param: Any) -> None:
-        """Turns the parameter into an ordinary one on the host. Every rank must call this."""
+        """Turns the parameter into a plain, full parameter on the host. Every rank must call this."""
 
     def for_state_dict(self, param: Any) -> Tensor | None:
-        """The entry for `state_dict`, or None where torch's own is right."""
+        """Returns the parameter's `state_dict` entry, or None to keep torch's default."""
 
     def before_load(self, param: Any, value: Tensor) -> Tensor:
         """Returns what `load_state_dict` should copy into the parameter."""
@@ -40,7 +40,7 @@ class Owner(Protocol):
 
 
 def owner_of(param: Tensor) -> Owner | None:
-    """None for a parameter that every rank holds in full."""
+    """Returns the owner of `param`, or None if every rank holds the parameter in full."""
     if model_parallel.is_sharded(param):
         return model_parallel
     if zero3.is_partitioned(param):
@@ -58,18 +58,18 @@ def is_gathered(param: Tensor) -> bool:
 
 
 def is_complete(module: nn.Module) -> bool:
-    """Whether this rank has all of the module's weights at the moment, and so can run it alone."""
+    """Whether this rank currently has all of the module's weights in full, and so can run it without collectives."""
     return all(map(is_gathered, filter(owner_of, module.parameters())))
 
 
 @runs_unguarded
 def stored(param: Tensor) -> Tensor:
-    """The part of the weight that this rank has in memory."""
+    """Returns the part of the weight that this rank has in memory."""
     return zero3.slices(param) if zero3.is_partitioned(param) and not zero3.is_gathered(param) else param.data
 
 
 def follow_storage(module: nn.Module) -> None:
-    """Call after an engine has moved the shards. The records would keep their old memory alive."""
+    """Updates the cached `ShardedTensor`s after an engine has moved the shards, so that the old memory is freed."""
     for param in module.parameters():
         if (owner := owner_of(param)) and record_of(param).sharded is not None:
             owner.slices(param)

@@ -35,7 +35,7 @@ def is_owned(param: Tensor) -> bool:
 
 @runs_unguarded
 def place(param: Any) -> None:
-    """Frees a full parameter, whose spec has been set, unless this rank's stage uses it."""
+    """Frees the parameter's data unless this rank's stage uses it. The parameter's spec must already be set."""
     if is_local(param):
         param.data = param.data.contiguous()
     else:
@@ -100,7 +100,7 @@ def before_load(param: Any, value: Tensor) -> Tensor:
     value = full_tensor(value)
     if is_local(param) or is_gathered(param) or value.shape != shape_of(param):
         return value
-    return slices(param)  # It is empty here, so nothing is read.
+    return slices(param)  # The shard is empty on this rank, so nothing is read.
 
 
 def after_load(param: Any) -> None:

@@ -1,4 +1,4 @@
-"""All that dszero knows of a sharded parameter. It lives on the parameter, which outlives an engine."""
+"""dszero's metadata for a sharded parameter. It is stored on the parameter, so it outlives an engine."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -20,11 +20,11 @@ ATTRIBUTE = "_dszero"
 class ParamRecord:
     spec: ParamSpec
     sharded: ShardedTensor | None = None
-    """The weight as a `ShardedTensor`. It stays one object, so that tied weights can be recognised."""
+    """The weight as a `ShardedTensor`. The same object is reused, so that tied weights can be detected by identity."""
     aliases: list[weakref.ref[ShardedTensor]] = field(default_factory=list)
     """The views of the weight that the user's code has taken."""
     on_use: Callable[[Any], Tensor | None] | None = None
-    """Inside a step, provides the tensor for a use of the sharded weight."""
+    """Callback that returns the tensor to compute with when user code uses the sharded weight inside a step."""
     is_being_saved: bool = False
     """Whether `state_dict` is running, which must not all-gather the weight."""
 
@@ -40,7 +40,7 @@ class ParamRecord:
     """The engine's registry of all-gathers in flight."""
     is_offloaded: bool = False
     on_disk: Tensor | None = None
-    """The file-backed partition. The engine's own tensor is a copy of it while the weight is in use."""
+    """The file-backed partition. While the weight is in use, the engine's `ds_tensor` is an in-memory copy of it."""
     written_version: int | None = None
     """The parameter's version when its edits were last written to the partition."""
     written: torch.cuda.Event | None = None
@@ -68,19 +68,19 @@ def record_of(param: Tensor) -> ParamRecord:
 
 
 def spec_of(param: Tensor) -> ParamSpec | None:
-    """None for a parameter that no axis has placed."""
+    """Returns the parameter's spec, or None if it has no placement on any axis."""
     record = vars(param).get(ATTRIBUTE)
     return None if record is None else record.spec
 
 
 def model_spec_of(param: Tensor) -> ParamSpec | None:
-    """The spec, if it has a placement on the tensor- or expert-parallel axis."""
+    """Returns the parameter's spec if it has a placement on the tensor- or expert-parallel axis, or else None."""
     spec = spec_of(param)
     return spec if spec is not None and spec.model_placement is not None else None
 
 
 def shape_of(param: Tensor) -> torch.Size:
-    """The full shape."""
+    """Returns the parameter's full, unsharded shape."""
     if (spec := spec_of(param)) is not None:
         return spec.shape
     return vars(param).get("ds_shape", param.shape)  # The user's own `zero.Init` may have partitioned it.

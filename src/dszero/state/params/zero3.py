@@ -52,7 +52,7 @@ def slices(param: Any) -> ShardedTensor:
 
 
 def _for_edits(param: Any) -> ShardedTensor:
-    """A model-parallel shard stays guarded while the engine has all-gathered it. That copy will be written back."""
+    """Like `slices`, but prefers a model-parallel shard's all-gathered copy, which is guarded and written back."""
     record = record_of(param)
     copy = gathered_copy(param) if record.holds_model_shard else None
     return slices(param) if copy is None else ShardedTensor(copy.view(-1), record.spec.without_zero, record.spec.shape)
@@ -60,7 +60,7 @@ def _for_edits(param: Any) -> ShardedTensor:
 
 @runs_unguarded
 def gathered_copy(param: Any) -> Tensor | None:
-    """The all-gathered copy that the engine has at this moment, if any."""
+    """Returns the engine's current all-gathered copy of the weight, if any, after waiting for a pending prefetch."""
     if param.ds_status.name == "INFLIGHT":
         record_of(param).prefetches.pop(param).wait()
     return param.data if param.ds_status.name == "AVAILABLE" else None
@@ -119,7 +119,7 @@ def _partition_with_edits(param: Any, partition: Callable[..., None], *args: Any
 
 
 def _all_gather_outside_functorch(param: Any, gather: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """DeepSpeed calls this when a weight is accessed outside its own module's forward."""
+    """Wraps `param.all_gather`, which DeepSpeed calls when a weight is accessed outside its module's forward."""
     with unguarded():
         if not functorch.are_active():
             return gather(*args, **kwargs)

@@ -1,1 +1,1 @@
-"""One class for each way in which DeepSpeed stores a model. The code above them never asks for the stage."""
+"""One class for each of DeepSpeed's storage layouts, so that higher layers never branch on the ZeRO stage."""

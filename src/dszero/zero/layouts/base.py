@@ -1,4 +1,4 @@
-"""What every storage layout tells about itself."""
+"""The interface that every storage layout implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -14,15 +14,15 @@ from dszero.state.optimizer_state import State
 
 _PART = 2**22
 StateOf = Callable[[Tensor], State]
-"""The optimizer's state for a parameter."""
+"""Maps a parameter to its optimizer state."""
 
 
 class Layout(ABC):
-    """Finds this rank's slices in a running engine.
+    """Locates this rank's shards in a running DeepSpeed engine.
 
-    The engine reduces gradients and spreads new weights. Between the two, the reduced slices are in `p.grad`, where
-    they follow torch's rules for zeroing, accumulating and clipping. So a layout takes them from the engine after
-    each backward, and has the engine's step run without any.
+    The engine reduces gradients and all-gathers updated weights. In between, the reduced shards are in `p.grad`, where
+    they follow torch's rules for zeroing, accumulating and clipping. So a layout takes them from the engine after each
+    backward, and runs the engine's step without gradients.
     """
 
     reuses_gradient_memory: bool = False
@@ -36,50 +36,50 @@ class Layout(ABC):
         self.patches = ExitStack()
         self.shards: dict[Tensor, MasterShard] = {}
         self.copies: list[tuple[Tensor, Tensor]] = []
-        """Each fp32 master that has storage of its own, with the half-precision weights that are made from it."""
+        """Pairs of an fp32 master that has its own storage and the half-precision weights that are cast from it."""
 
     def check_order(self, order: CollectiveOrder) -> None:  # noqa: B027
-        """A layout that communicates inside a step reports each of its collectives to `order`."""
+        """Reports each collective to `order`, if the layout communicates inside a step."""
 
     @abstractmethod
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The parameters that live in the tensors which the engine hands to its optimizer."""
+        """Returns the parameters stored in `stepped`, the tensors that the engine passes to the proxy optimizer."""
 
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
-        """Given the gradients that exist, return the parameters whose gradient the engine will add to in place."""
+        """Takes the existing gradients, and returns the parameters whose gradient the engine accumulates in place."""
         return ()
 
     def before_exchange(self) -> None:  # noqa: B027
-        """In a backward, all ranks are about to exchange the tokens of some experts."""
+        """Runs on all ranks during backward, just before an expert-parallel token dispatch."""
 
     def has_gradient(self, param: Tensor) -> bool:
-        """After a backward, in which none arrived: whether the parameter has one from an earlier one."""
+        """Whether `param`, which got no gradient in this backward, has one from an earlier backward."""
         return param.grad is not None
 
     def after_backward(self) -> None:  # noqa: B027
-        """Before the ranks tell each other which parameters they used."""
+        """Runs after backward, before the ranks agree on which parameters were used."""
 
     def before_reduction(self, used: Sequence[Tensor], alike: bool) -> None:  # noqa: B027
-        """`used` have a gradient on any rank. `alike` says whether all ranks got the same ones in the same order."""
+        """Prepares to reduce `used`, which have a gradient on some rank. `alike` means all ranks had the same order."""
 
     def include(self, param: Tensor) -> None:
-        """Have a parameter that is `used` join the reduction, though this rank may have no gradient for it."""
+        """Includes a parameter that some rank used in the reduction, even if this rank has no gradient for it."""
         if param.grad is None:
             param.grad = torch.zeros_like(param)
 
     @abstractmethod
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
-        """This rank's share of the gradients that the engine has just reduced."""
+        """Returns this rank's shards of the gradients that the engine has just reduced."""
 
     def follow_edits(self) -> None:
-        """Bring the user's edits of the weights into the masters."""
+        """Merges the user's edits of the weights into the fp32 masters."""
         for own, edited in self._parts_that_may_be_edited():
-            # On a device, asking would wait for it. On the host it takes a fraction of the time of a merge.
+            # On a GPU, this check would force a sync. On the host, it is much cheaper than a merge.
             if not (own.is_cpu and edited.is_cpu and _has_same_bits(own.to(edited.dtype), edited)):
                 merge_edits(own, edited.to(own.device), out=own)
 
     def _parts_that_may_be_edited(self) -> list[tuple[Tensor, Tensor]]:
-        """Of `copies`. In parts, since the comparison takes as much memory again."""
+        """Returns the pairs in `copies`, split into blocks, because comparing them needs as much memory again."""
         return [
             pair
             for master, weight in self.copies
@@ -92,22 +92,22 @@ class Layout(ABC):
         self.engine.step()
 
     def keep_for_backward(self, param: Tensor) -> None:  # noqa: B027
-        """Leave a weight that is whole now as it is, until a backward has used it."""
+        """Keeps an all-gathered weight from being released until a backward has used it."""
 
     def after_evaluation_step(self) -> None:  # noqa: B027
-        """No backward follows."""
+        """Runs after an evaluation step, which no backward follows."""
 
     def without_gathering(self, module: nn.Module) -> AbstractContextManager[None]:
-        """A scope in which a forward of `module`, whose weights are held whole, involves no other rank."""
+        """Returns a scope in which `module`, whose weights are already all-gathered, runs without collectives."""
         return nullcontext()
 
     def before_destroy(self, healthy: bool) -> None:  # noqa: B027
-        """`healthy` is false after an exception, when the other ranks cannot be waited for."""
+        """Runs before the engine is destroyed. `healthy` is False after an exception, when collectives could hang."""
 
     def after_destroy(self) -> None:  # noqa: B027
-        """Take off the module what the engine has left on it."""
+        """Removes what the destroyed engine has left on the module."""
 
 
 def _has_same_bits(first: Tensor, second: Tensor) -> bool:
-    """Of two tensors in half precision, of which it overwrites the first. `torch.equal` is not vectorised."""
+    """Whether two half-precision tensors are bitwise equal. Overwrites `first`. `torch.equal` is not vectorised."""
     return first.itemsize == 2 and not first.view(torch.int16).bitwise_xor_(second.view(torch.int16)).count_nonzero()

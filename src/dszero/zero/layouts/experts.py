@@ -1,4 +1,4 @@
-"""Experts that are modules of their own: a rank has some, and keeps them as ZeRO stage 0, 1 or 2 does."""
+"""Layout for experts that are separate modules. Each rank holds some of them, under ZeRO stage 0, 1 or 2."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ from dszero.zero.patches.experts import is_expert
 
 
 def counterparts(module: nn.Module, dims: ParallelDims) -> dict[Tensor, Tensor]:
-    """For each weight of an expert, that which has its place among this rank's experts."""
+    """Maps each expert weight to its counterpart: the weight at the same position among this rank's local experts."""
     found: dict[Tensor, Tensor] = {}
     layer: Any
     for layer in filter(is_deepspeed_experts, module.modules()):
@@ -29,8 +29,8 @@ def counterparts(module: nn.Module, dims: ParallelDims) -> dict[Tensor, Tensor]:
 
 
 class ExpertLayout(Layout):
-    """Covers the whole model. The engine sees a counterpart in the place of another rank's weight, so that all ranks
-    fill their buckets alike, even if that counterpart is frozen or unused."""
+    """Extends a layout to all experts. The engine sees the local counterpart of each remote expert weight, even if
+    that counterpart is frozen or unused, so that all ranks fill their buckets identically."""
 
     def __init__(self, inner: Layout, params: Sequence[nn.Parameter], counterparts: dict[Tensor, Tensor]) -> None:
         super().__init__(inner.engine, params)
@@ -69,7 +69,7 @@ class ExpertLayout(Layout):
 
     @override
     def include(self, param: Tensor) -> None:
-        """Its counterpart has joined, once for all that it stands for."""
+        """Does nothing, because `before_reduction` has already included each counterpart once."""
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Stage 2 reduces gradients as they appear, which would mix them up if ranks used different parameters."""
+"""Orders gradient reduction. Stage 2 reduces gradients as they arrive, and mixes them up if ranks' orders differ."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,13 +8,13 @@ from dszero.distributed import ranks
 
 
 class GradientOrder:
-    """Hands gradients to the engine in one order on all ranks.
+    """Passes gradients to the engine in the same order on all ranks.
 
-    Once two backwards in a row were alike, that order is theirs, at no cost. Until then the ranks compare each bucket
-    before it goes. If they differ, the rest waits for the end of the backward, and takes memory as at stage 1.
+    An order that two consecutive backwards shared on all ranks is reused for free. Until then, ranks compare each
+    bucket before reducing it. On a mismatch, the rest waits until backward ends, using memory as in stage 1.
 
-    With experts, a rank that sends by itself could miss the others, which wait for its tokens. So the order `is_paced`:
-    gradients go only at an exchange, to which all ranks come together.
+    With experts, a rank that starts a reduction alone could deadlock with ranks that wait for its tokens. So with
+    `is_paced`, gradients are reduced only at a token dispatch, which all ranks reach together.
     """
 
     def __init__(self, params: Sequence[Tensor], bucket: int, send: Callable[[Tensor], None], is_paced: bool) -> None:
@@ -35,7 +35,7 @@ class GradientOrder:
         self._are_alike = True
 
     def add(self, param: Tensor) -> None:
-        if param in self.sent:  # A second gradient, from a reentrant checkpoint. The engine judges that.
+        if param in self.sent:  # A second gradient, from a reentrant checkpoint. The engine checks that case.
             self._send(param)
         elif param not in self._arrived:
             self._arrived[param] = None
@@ -52,7 +52,7 @@ class GradientOrder:
         self._compare_and_send()
 
     def finish(self) -> None:
-        """Catch up with the other ranks. What is not in `sent` then is the same on all."""
+        """Issues the reductions that other ranks may have started. Afterwards, `sent` is the same on all ranks."""
         if self._expected is None:
             self._compare_and_send(is_last=True)
         else:
@@ -60,7 +60,7 @@ class GradientOrder:
                 self._hand_over(param)
 
     def learn(self, was_alike: bool) -> None:
-        """`was_alike` says whether all ranks had the same gradients in the same order."""
+        """Records this backward's order. `was_alike` is whether all ranks had the same gradients in the same order."""
         order = tuple(map(self._numbers.__getitem__, self._arrived)) if was_alike else None
         self._expected = list(self._arrived) if was_alike and order == self._latest and not self._is_paced else None
         self._latest = order

@@ -1,4 +1,4 @@
-"""A pipeline: each stage has some of the weights, and keeps them as ZeRO stage 0 or 1 does."""
+"""Layout for pipeline parallelism. Each pipeline stage holds some of the weights, under ZeRO stage 0 or 1."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -19,10 +19,10 @@ from dszero.zero.layouts.base import Layout, StateOf
 
 
 class PipelineLayout(Layout):
-    """Covers the whole model. Of another stage's parameter, this rank's share is empty.
+    """Extends one stage's layout to the full model. This rank's shard of another stage's parameter is empty.
 
-    Of a weight that is tied across stages, the first stage alone has the optimizer's state. The others send it their
-    gradients and get the new weight back, which is as much traffic as an all-reduce.
+    For a weight tied across stages, only the first of them has optimizer state. The others reduce their gradients to it
+    and receive the updated weight by broadcast, which costs as much traffic as an all-reduce.
     """
 
     can_defer = True

@@ -1,4 +1,4 @@
-"""Stage 0: every rank holds everything."""
+"""Layout for ZeRO stage 0, which partitions nothing."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -43,7 +43,7 @@ class Stage0Layout(Layout):
 
     @override
     def follow_edits(self) -> None:
-        # Listed anew, because `p.data = ...` gives a weight other storage.
+        # Rebuilt on each call, because `p.data = ...` gives a weight new storage.
         self.copies = [
             (shard.master, p.data.view(-1) if shard.split else p.data)
             for p, shard in self.shards.items()

@@ -1,4 +1,4 @@
-"""Stages 1 and 2: the weights lie whole in a flat buffer, the experts in another. Each rank steps an equal part."""
+"""Layout for ZeRO-1 and -2: full weights in a flat buffer, experts in a second. Each rank steps an equal partition."""
 
 from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
@@ -54,10 +54,10 @@ class Stage12Layout(Layout):
         members = zero.round_robin_bit16_groups[group]
         master = zero.single_partition_of_fp32_groups[group]
         own = zero.parallel_partitioned_bit16_groups[group][place]
-        # In a pipeline, the buffer is dealt to the ranks of one stage.
+        # In a pipeline, the buffer is partitioned over the ranks of one stage.
         first = 0 if model_spec_of(members[0]) else ranks.rank() - place
         if master.dtype == own.dtype and not zero.cpu_offload:
-            master.data = own.data  # No second copy, and an edit of the weights is an edit of the master.
+            master.data = own.data  # Saves a copy, and makes edits of the weights apply to the master.
             zero._link_all_hp_params()
         else:
             self.copies.append((master.data, own.data))
@@ -78,7 +78,7 @@ class Stage12Layout(Layout):
         if not self.zero._coalesce_grad_reduction:
             if self._ordering:
                 self._ordering.begin()
-            self.zero.setup_buckets()  # The engine counts on a gradient's hook for this, but there may be none.
+            self.zero.setup_buckets()  # The engine does this in a gradient hook, which may never fire.
             if self._recycler is not None:
                 self.zero.grads_in_partition = self._recycler.take()
                 self.zero.grads_in_partition_offset = 0
@@ -146,4 +146,4 @@ class Stage12Layout(Layout):
         self._recycler = None
         for param in self.shards:
             drop_attributes(param, reduction.LEFT_ON_PARAMETERS)
-            param.data = param.data.clone()  # A view of the flat buffer would drag all of it into `torch.save`.
+            param.data = param.data.clone()  # `torch.save` of a view would write the entire flat buffer.

@@ -1,4 +1,4 @@
-"""Stage 3: each parameter is dealt out evenly, and is whole only while its module runs."""
+"""Layout for ZeRO-3: each parameter is sharded evenly, and all-gathered only while its module runs."""
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
@@ -36,7 +36,7 @@ _SET_BY_USERS = {"_external_params", "_z3_leaf", "all_parameters", "ds_external_
 
 
 def prepare(deepspeed: Any, root: nn.Module, config: dict[str, Any], dims: ParallelDims, device: torch.device) -> None:
-    """Call before `deepspeed.initialize`."""
+    """Prepares `root` for ZeRO-3 and partitions its parameters. Call it before `deepspeed.initialize`."""
     for module in root.modules():  # A copy of another engine's module still has that engine's attributes.
         drop_attributes(module, (_LEFT_ON_MODULES | _ADDED_TO_MODULES) - _SET_BY_USERS)
     partition(deepspeed, root, config, dims, device)
@@ -126,12 +126,12 @@ class Stage3Layout(Layout):
 
     @override
     def has_gradient(self, param: Tensor) -> bool:
-        """What an unused weight of a leaf module has are zeros, which wait in a bucket."""
+        """Ignores the zero gradient of a leaf module's unused weight, which is waiting in a reduction bucket."""
         return super().has_gradient(param) and not (self._leaves and param in self._leaves.sent)
 
     @override
     def include(self, param: Tensor) -> None:
-        """Outside leaf modules, the ranks have kept in step."""
+        """Includes leaf-module parameters only. All ranks have already reduced the others in the same order."""
         if self._leaves:
             self._leaves.include(param)
 
@@ -172,7 +172,7 @@ class Stage3Layout(Layout):
             param.ds_status = type(param.ds_status).NOT_AVAILABLE
 
     def _partitioned(self) -> list[Any]:
-        """The user may have added parameters since the engine started."""
+        """Returns the partitioned parameters. The user may have added others since the engine started."""
         return list(filter(zero3.is_partitioned, self.engine.module.parameters()))
 
     @override

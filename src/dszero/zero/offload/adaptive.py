@@ -1,4 +1,4 @@
-"""Keeps as much of the optimizer's state on the device as the peak of a step leaves room for."""
+"""Keeps as much optimizer state on the device as fits beside a step's peak memory."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -12,10 +12,10 @@ from dszero.state.host_copies import HostCopy, by_storage
 
 
 class AdaptiveOffload:
-    """The rest leaves during the forward, and comes back during the window's last backward, as room appears.
+    """Evicts state that does not fit during forward, and restores it as memory frees up in the last backward of a step.
 
-    `floor` is what the weights and gradients take. On CUDA the peak is measured for each batch that is the largest
-    so far, until its window ends. The CPU keeps no such figures, so there the floor stands for it.
+    `floor` is the size of the weights and gradients. On CUDA, the peak is measured for each largest batch so far, until
+    its accumulation window ends. The CPU has no memory statistics, so there `floor` is used as the peak.
     """
 
     def __init__(self, state: Callable[[], Iterable[Tensor]], budget: int, floor: int, device: torch.device) -> None:
@@ -30,7 +30,7 @@ class AdaptiveOffload:
         self._buffers: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
         self._away: list[HostCopy] = []
         self._surge = 0
-        """How far a backward rises above the memory at its start."""
+        """Peak bytes that a backward allocates above the memory in use at its start."""
         self._at_start = self._resident = 0
         self._largest_batch = -1
         self._is_measuring = False
@@ -50,7 +50,7 @@ class AdaptiveOffload:
                 copy.leave(self._buffer_for(copy), self._stream)
                 self._away.append(copy)
         self.moved = sum(copy.nbytes for copy in self._away)
-        if self._is_measuring:  # Only then, since the user may read these figures too.
+        if self._is_measuring:  # Resets only while measuring, since the user may read the peak statistics too.
             torch.cuda.reset_peak_memory_stats(self._device)
 
     def _buffer_for(self, copy: HostCopy) -> Tensor:
@@ -69,7 +69,7 @@ class AdaptiveOffload:
             torch.cuda.reset_peak_memory_stats(self._device)
 
     def on_progress(self, share: float) -> None:
-        """`share` of the backward's gradients are made."""
+        """Restores state as the backward progresses. `share` is the fraction of gradients computed so far."""
         while self.will_step and self._away and self._is_due(share, self._away[-1].nbytes):
             self._away.pop().come_back(self._stream)
 
@@ -93,7 +93,7 @@ class AdaptiveOffload:
             )
 
     def recall(self) -> None:
-        """Have all state on the device, for what the current stream does next."""
+        """Moves all state back to the device, and makes the current stream wait for the copies."""
         while self._away:
             self._away.pop().come_back(self._stream)
         if self._stream is not None:

@@ -1,4 +1,4 @@
-"""Steps the user's Adam or AdamW with DeepSpeed's kernel for the host."""
+"""Steps the user's Adam or AdamW with DeepSpeed's CPU Adam kernel."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from dszero.zero.native import BuildError, load_op
 
 
 def why_not(optimizer: Optimizer, device: torch.device) -> str | None:
-    """Why `optimizer` is better stepped as it is, if so."""
+    """Returns the reason not to step `optimizer` with `DeepSpeedCPUAdam`, or None if there is none."""
     if type(optimizer) not in (Adam, AdamW):
         return "DeepSpeedCPUAdam stands in only for torch's own Adam and AdamW"
     if any(group["fused"] for group in optimizer.param_groups):
@@ -30,7 +30,7 @@ def _lacking(group: dict[str, Any]) -> str | None:
 
 
 class HostAdam:
-    """The state keeps torch's form, so a checkpoint does not tell which kernel made it."""
+    """Runs `DeepSpeedCPUAdam` on state in torch's format, so that checkpoints do not depend on the kernel."""
 
     def __init__(self) -> None:
         from deepspeed.ops.adam import DeepSpeedCPUAdam
@@ -42,7 +42,7 @@ class HostAdam:
 
     @staticmethod
     def takes(groups: list[dict[str, Any]]) -> bool:
-        """A group may have been added or changed since the start."""
+        """Whether the kernel supports `groups`, which may have been added to or changed since startup."""
         return not any(map(_lacking, groups))
 
     def step(self, groups: list[dict[str, Any]], state: dict[Tensor, State]) -> None:

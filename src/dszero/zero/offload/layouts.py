@@ -1,4 +1,4 @@
-"""The flat and the partitioned layout, where the engine keeps parts of them on the host."""
+"""Layouts for ZeRO stages 1 to 3 with offload to the host or disk."""
 
 import itertools
 from collections.abc import Collection, Sequence
@@ -26,7 +26,7 @@ class OffloadedStage12Layout(Stage12Layout):
     reuses_gradient_memory = True
     overwrites_gradients = True
     _after_step: Tensor | None = None
-    """The checksum of each part of the weights on a device."""
+    """Checksums of the blocks of on-device weights after the last step."""
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
@@ -38,7 +38,7 @@ class OffloadedStage12Layout(Stage12Layout):
 
     @override
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
-        self.zero._offload_accumulated_param_ids = set()  # Else it adds to the last backward's, which may be cleared.
+        self.zero._offload_accumulated_param_ids = set()  # Otherwise it accumulates onto stale gradients.
         return super().before_backward(held)
 
     @override
@@ -58,7 +58,7 @@ class OffloadedStage12Layout(Stage12Layout):
 
     @override
     def _parts_that_may_be_edited(self) -> list[tuple[Tensor, Tensor]]:
-        """So that only those go to the host."""
+        """Returns only the blocks whose checksum changed since the last step, so that only those go to the host."""
         parts = super()._parts_that_may_be_edited()
         if self._after_step is None:
             return parts
@@ -66,11 +66,11 @@ class OffloadedStage12Layout(Stage12Layout):
 
 
 class OffloadedStage3Layout(Stage3Layout):
-    """The step goes through the engine's sub-groups, and only the present one and the next are in memory."""
+    """Steps the engine's sub-groups one by one, with only the current and the next one in memory."""
 
     swap: Swap | None = None
     swaps_masters = False
-    """Else they may be the weights themselves, whose sub-groups share pages, and so cannot be borrowed in turn."""
+    """Whether masters are on disk. If not, they may alias the weights, which share pages and cannot be borrowed."""
     _state_of: StateOf
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
@@ -82,7 +82,7 @@ class OffloadedStage3Layout(Stage3Layout):
             self.patches.enter_context(swapping)
 
     def _on_disk(self, param: Tensor) -> list[Tensor]:
-        """The tensors of the parameter's optimizer state that belong in files."""
+        """Returns the tensors of the parameter's optimizer state that belong in swap files."""
         state = self._state_of(param).values() if self.swaps_masters else ()
         return [value.local for value in state if isinstance(value, ShardedTensor)]
 
@@ -98,7 +98,7 @@ class OffloadedStage3Layout(Stage3Layout):
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
-        if self.engine.device.type == "cuda":  # The copies to the host do not wait.
+        if self.engine.device.type == "cuda":  # The copies to the host are asynchronous.
             torch.cuda.synchronize()
         return super().take_reduced(params)
 
@@ -152,7 +152,7 @@ class OffloadedStage3Layout(Stage3Layout):
 
 
 class _WeightReader:
-    """In the place of the engine's swapper, which would leave nothing to read while a weight is on disk."""
+    """Replaces the engine's parameter swapper, which would leave a weight unreadable while it is on disk."""
 
     def __init__(self, swap: Swap) -> None:
         self._swap = swap

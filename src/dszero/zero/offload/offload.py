@@ -1,4 +1,4 @@
-"""Where a run keeps its state: on the device, on the host or on disk. It serves every engine of that run."""
+"""Decides where a run stores its state: on the device, on the host or on disk. All engines of the run share it."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,7 @@ from dszero_configs.schema import OffloadConfig
 
 
 class Offload:
-    """DeepSpeed sees disk state as host state, whose tensors dszero backs with files."""
+    """Manages offload. To DeepSpeed, NVMe offload looks like CPU offload, with tensors that dszero backs with files."""
 
     def __init__(self, config: OffloadConfig, device: torch.device) -> None:
         self._config = config
@@ -37,11 +37,11 @@ class Offload:
         self.is_static = self._steps_on_host or config.parameters != "none"
         """Whether any state is permanently off the device."""
         self.state_device = torch.device("cpu") if self._steps_on_host else device
-        """Where reduced gradients, masters and optimizer state lie."""
+        """The device of reduced gradients, master weights and optimizer state."""
         self.adaptive: AdaptiveOffload | None = None
 
     def problems(self, disk_bytes: int) -> Iterator[str]:
-        """`disk_bytes` is what the ranks of this node will swap."""
+        """Yields problems with the NVMe settings. `disk_bytes` is the swap space that this node's ranks need."""
         if self._config.nvme_path is None or not disk_bytes:
             return
         if problem := folder_problem(Path(self._config.nvme_path).expanduser(), disk_bytes):
@@ -54,7 +54,7 @@ class Offload:
 
     @reversible
     def starting(self, deepspeed: Any, config: dict[str, Any], trains: bool) -> Changes:
-        """The scope of `deepspeed.initialize`."""
+        """Applies the offload patches for the duration of `deepspeed.initialize`."""
         swaps_optimizer = self._config.optimizer == "nvme"
         swaps_weights = self._config.parameters == "nvme"
         if (
@@ -105,7 +105,7 @@ class Offload:
         return host_adam.HostAdam()
 
     def close(self) -> None:
-        """State that still lies in the files stays valid: it is mapped, so the kernel keeps it until it is freed."""
+        """Deletes the swap files. State in them stays valid, since the OS keeps a mapped file until it is unmapped."""
         if self._swap is not None:
             self._swap.close()
 

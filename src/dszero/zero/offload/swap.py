@@ -1,8 +1,8 @@
-"""Tensors that lie in files.
+"""File-backed tensors for NVMe offload.
 
-At rest such a tensor is a mapping of its file, so checkpoints and `dszero.tensors` use it as any other, and the kernel
-may drop its pages at any time. A step does not go through those pages. It borrows a buffer, which DeepSpeed's
-asynchronous direct I/O fills and writes back. Linux keeps the two views coherent, as long as they take turns.
+Between uses, such a tensor is an mmap of its file, so checkpoints and `dszero.tensors` treat it like any other, and the
+OS may evict its pages at any time. A step bypasses the mmap: it borrows a buffer, which DeepSpeed's asynchronous direct
+I/O fills and writes back. Linux keeps the two coherent as long as they are not used concurrently.
 """
 
 import mmap
@@ -23,7 +23,7 @@ from dszero.errors import ShardError
 from dszero.state.sharded_tensor import local
 
 SMALLEST_BYTES = 2**16
-"""A smaller tensor stays in memory."""
+"""Minimum size of a swapped tensor. Smaller ones stay in memory."""
 _PAGE = 4096
 
 
@@ -32,7 +32,7 @@ class _File(mmap.mmap):
 
 
 class Swap:
-    """One rank's folder, which goes when the job ends."""
+    """Manages one rank's swap folder, which is deleted when the job ends."""
 
     def __init__(self, root: Path, aio: Any, options: dict[str, Any], pinned: bool) -> None:
         # Each mapping keeps its file open, and a large model has thousands.
@@ -62,7 +62,7 @@ class Swap:
         return tensor[:numel]
 
     def adopt(self, tensor: Tensor) -> None:
-        """Move a tensor that has a storage of its own into a file."""
+        """Moves a tensor that owns its storage into a swap file."""
         if tensor.nbytes >= SMALLEST_BYTES and self.file_of(tensor) is None:
             tensor.data = self.empty(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)
             self.let_go([tensor])
@@ -71,12 +71,12 @@ class Swap:
         return self._files.get(tensor.untyped_storage().data_ptr())
 
     def let_go(self, tensors: Iterable[Tensor]) -> None:
-        """Take their pages out of this process's memory. Nothing is lost."""
+        """Evicts the pages of `tensors` from this process's memory. The data stays in the files."""
         for file in {id(file): file for file in map(self.file_of, tensors) if file is not None}.values():
             file.madvise(mmap.MADV_DONTNEED)
 
     def borrow(self, tensors: Iterable[Tensor]) -> "Loan":
-        """Start reading the files of those that have one."""
+        """Starts asynchronous reads of those `tensors` that are file-backed."""
         by_file: dict[int, list[Tensor]] = {}
         for tensor in dict.fromkeys(map(local, tensors)):
             if self.file_of(tensor) is not None:
@@ -102,7 +102,7 @@ class Loan:
         self._at_rest: list[tuple[Tensor, Tensor]] = []
 
     def take(self) -> None:
-        """Wait for the buffers, and point the tensors at them."""
+        """Waits for the reads, and points the tensors at the buffers."""
         self._swap.reads.wait()
         for _, start, buffer, views in self._parts:
             for view in views:
@@ -111,9 +111,9 @@ class Loan:
                 view.data = buffer[first : first + view.nbytes].view(view.dtype).view(view.shape)
 
     def give_back(self, changed: bool) -> None:
-        """If `changed`, the files are right only after `swap.writes.wait()`."""
+        """Points the tensors back at their files. If `changed`, those are current only after `swap.writes.wait()`."""
         if changed:
-            self._swap.writes.wait()  # So that no more than one loan's buffers wait for the disk.
+            self._swap.writes.wait()  # Limits pending writes to one loan's buffers.
             for path, start, buffer, _ in self._parts:
                 self._swap.writes.start("async_pwrite", buffer, path, start)
         for view, data in self._at_rest:
@@ -140,7 +140,7 @@ class _Queue:
 
 
 def folder_problem(root: Path, needed: int) -> str | None:
-    """Why swap files of so many bytes cannot lie in `root`, as a clause with its fix."""
+    """Returns why `root` cannot hold `needed` bytes of swap files, as a clause with its fix, or None if it can."""
     if not root.is_dir():
         return "there is no such folder. Make it, on each node"
     try:

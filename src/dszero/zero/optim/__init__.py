@@ -1,1 +1,1 @@
-"""The ways to step the user's optimizer on sharded state."""
+"""Steps the user's optimizer on sharded state."""

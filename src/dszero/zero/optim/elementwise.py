@@ -28,7 +28,7 @@ def step_elementwise(
     closure: Callable[[], Any] | None,
     kwargs: dict[str, Any],
 ) -> Any:
-    """`step` is the optimizer's own. It runs without the sharded gradients, to count steps and to call its hooks."""
+    """Steps the shards. The original `step` then runs without their gradients, to count steps and call its hooks."""
     hidden: dict[Tensor, Tensor] = {}
 
     # The update sits inside the closure, so the optimizer's hooks surround it as they do in plain torch.
@@ -52,7 +52,7 @@ def step_elementwise(
 
 
 def _update(engine: Engine, optimizer: Optimizer, kwargs: dict[str, Any]) -> dict[Tensor, Tensor]:
-    """Steps the shards. Returns the gradients that it used, which the optimizer's own step must not see."""
+    """Steps the shards. Returns the gradients that it used, which the optimizer's original `step` must not see."""
     engine.prepare_for_step()
     params = [param for param in parameters_of(optimizer) if param in engine.shards]
     gradients = {}
@@ -81,7 +81,7 @@ def _update(engine: Engine, optimizer: Optimizer, kwargs: dict[str, Any]) -> dic
 
 
 def _buckets(engine: Engine, params: list[Tensor]) -> Iterator[list[Tensor]]:
-    """A step takes fp32 copies of its gradients, and temporaries. Slices can be stepped a bucket at a time."""
+    """Splits `params` into buckets, to bound the memory of a step's fp32 gradient copies and temporaries."""
     limit = engine.config["zero_optimization"].get("reduce_bucket_size", math.inf)
     start = 0
     size = 0
@@ -100,7 +100,7 @@ def _step_masters(
     gradients: dict[Tensor, Tensor],
     kwargs: dict[str, Any],
 ) -> None:
-    # A rank steps even the parameters of which it holds nothing, so that all ranks have the same keys and counts.
+    # A rank also steps parameters whose local shard is empty, so that all ranks have the same state keys and counts.
     state = {}
     copies = []
     stand_ins = {
@@ -122,7 +122,7 @@ def _step_masters(
         for param in params:
             shard = engine.shards[param]
             stand_in = stand_ins[param]
-            if stand_in.data_ptr() != shard.master.data_ptr():  # The step was `p.data = ...`.
+            if stand_in.data_ptr() != shard.master.data_ptr():  # The optimizer assigned `p.data = ...`.
                 shard.master.copy_(stand_in)
             for key, value in state[stand_in].items():
                 if value is not local(optimizer.state[param].get(key, ...)):
@@ -146,7 +146,7 @@ def _run_kernel(
 
 
 def stand_in_for(param: Tensor, master: Tensor) -> Tensor:
-    """The master's memory, with the marks that the user has put on the parameter for the optimizer to read."""
+    """Returns an alias of `master` with the attributes that the user has set on `param`, for the optimizer to read."""
     stand_in = master.detach()
     marks = {
         name: value

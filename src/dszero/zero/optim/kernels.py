@@ -1,4 +1,4 @@
-"""Runs one optimizer step on other tensors than the optimizer's own. Adam and AdamW get torch's fused kernel."""
+"""Runs one optimizer step on tensors other than the optimizer's own. Adam and AdamW use torch's fused kernel."""
 
 from collections import OrderedDict, defaultdict
 from typing import Any
@@ -11,7 +11,7 @@ from dszero.state.optimizer_state import State
 
 
 def can_fuse(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State]) -> bool:
-    """Only where the user has left the choice of the kernel to torch."""
+    """Whether the fused Adam kernel applies. It is used only if the user has left the choice of kernel to torch."""
     return (
         type(optimizer) in (Adam, AdamW)
         and all(
@@ -30,7 +30,7 @@ def can_fuse(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Ten
 
 
 def step_fused(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State]) -> None:
-    """The kernel counts steps on the device. The state keeps its count on the host, as the user's own kernel would."""
+    """Runs the fused kernel, which needs `step` on the device. The state keeps it on the host, as unfused Adam does."""
     counts = {
         param: own.get("step", torch.zeros((), dtype=torch.float32, device="cpu")) for param, own in state.items()
     }
@@ -43,10 +43,10 @@ def step_fused(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[T
 
 
 def step_copy(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State], **kwargs: Any) -> None:
-    """One step of a throw-away copy of `optimizer`, on other tensors.
+    """Steps a temporary copy of `optimizer` on the given `groups` and `state`.
 
-    Whatever the step counts on the optimizer or its groups is dropped with the copy. The real optimizer is stepped
-    once afterwards, without gradients, which does that counting and runs its hooks.
+    Counters that the step updates on the optimizer or its groups are discarded with the copy. The real optimizer is
+    stepped once afterwards, without gradients, which updates those counters and runs its hooks.
     """
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer))

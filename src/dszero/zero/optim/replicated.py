@@ -1,4 +1,4 @@
-"""Steps any optimizer as DDP does: on whole weights and gradients, with the same state on every rank."""
+"""Steps any optimizer as DDP does: on full weights and gradients, with the same state on every rank."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,7 +23,7 @@ def step_replicated(
     closure: Callable[[], Any] | None,
     kwargs: dict[str, Any],
 ) -> Any:
-    """`step` is the optimizer's own. It may call the closure at any point, and more than once."""
+    """Runs the optimizer's original `step` on full tensors. It may call the closure at any point, and repeatedly."""
     with ExitStack() as scope:
 
         def sharded_again() -> Any:
@@ -35,7 +35,7 @@ def step_replicated(
 
         scope.enter_context(_all_gathered(engine, optimizer, are_gradients_final=closure is None))
         result = step(closure=sharded_again, **kwargs) if closure else step(**kwargs)
-    engine.step(optimizer)  # The engine ends its own step, and takes the new weights into its buffers.
+    engine.step(optimizer)  # Finishes the engine's step, which copies the new weights into its buffers.
     for state in optimizer.state.values():
         engine.store(state if isinstance(state, dict) else {})
     engine.view.readable.difference_update(parameters_of(optimizer))
@@ -56,13 +56,13 @@ def _all_gathered(engine: Engine, optimizer: Optimizer, are_gradients_final: boo
         yield
         replaced = {old.data_ptr() for param, old in memory.items() if old.data_ptr() != param.data_ptr()}
         for value in tree_leaves(list(optimizer.state.values())) if replaced else ():
-            if type(value) is Tensor and value.data_ptr() in replaced:  # The engine will put the new weight there.
+            if type(value) is Tensor and value.data_ptr() in replaced:  # The engine will overwrite this memory.
                 value.data = value.clone()
 
 
 @contextmanager
 def as_stepped(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
-    """The parameters have the type and the device of their step, and no values. torch casts loaded state to those."""
+    """Swaps in placeholder data with the step's dtype and device, because torch casts loaded state to match those."""
     assert view.engine is not None
     blank = torch.empty((), dtype=torch.float32, device=view.engine.state_device)
     with unguarded():
@@ -83,7 +83,7 @@ def _set_data(param: Tensor, value: Tensor) -> None:
 
 @contextmanager
 def _as_master(view: ShardView, param: Tensor, device: torch.device) -> Iterator[None]:
-    """The optimizer sees the parameter in fp32, on the device that has its state."""
+    """Presents `param` to the optimizer in fp32, on the device of its optimizer state."""
     weight = param.data
     gradient = param.grad
     param.grad = None

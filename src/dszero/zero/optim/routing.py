@@ -15,7 +15,7 @@ from dszero.zero.optim.replicated import step_replicated
 
 
 def route_step(optimizer: Optimizer) -> None:
-    """Wrap the optimizer's `step`, as a scheduler does. While no engine runs, the wrapper changes nothing."""
+    """Wraps the optimizer's `step`, as an LR scheduler does. The wrapper has no effect while no engine is running."""
     original = optimizer.step
     if getattr(original, "routed_by_dszero", False):
         return

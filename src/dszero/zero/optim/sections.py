@@ -20,7 +20,7 @@ _TORCH_OPTIMIZERS = {
 
 
 def build_optimizer(document: Document, params: Iterable[torch.Tensor]) -> Optimizer:
-    """DeepSpeed's fused optimizers need a compiler, so each is built as the torch optimizer with the same maths."""
+    """Builds the torch equivalent of the configured optimizer, because DeepSpeed's fused ones need a compiler."""
     kind = _choose(document, "optimizer", _TORCH_OPTIMIZERS)
     arguments = dict(document.get("optimizer.params", {}))
     if kind in (torch.optim.Adam, torch.optim.AdamW):

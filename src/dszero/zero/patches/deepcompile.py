@@ -12,9 +12,9 @@ from dszero.zero.patches.registry import patch
 
 @patch
 def rank_local_compilation(profiles: Callable[[], bool]) -> Changes:
-    """DeepCompile recompiles every backward while any graph has had none, in order to profile it on true inputs.
+    """DeepCompile recompiles every backward until all graphs have run one, in order to profile on real inputs.
 
-    `profiles` tells whether the current passes need those inputs.
+    `profiles` returns whether the current passes need those inputs.
     """
     from deepspeed.compile import backend
 

@@ -19,7 +19,7 @@ def is_expert(param: Tensor) -> bool:
 
 
 def parameter_groups(params: Sequence[Tensor]) -> list[dict[str, Any]]:
-    """The groups of the proxy optimizer. The user's optimizer keeps its own."""
+    """Returns the proxy optimizer's parameter groups. The user's optimizer keeps its own."""
     dense = {"params": [param for param in params if not is_expert(param)]}
     experts = {"params": list(filter(is_expert, params)), "moe": True, "name": _NAME}
     return [group for group in (dense, experts) if group["params"]]
@@ -45,7 +45,7 @@ def own_expert_groups(deepspeed: Any, module: nn.Module, dims: ParallelDims) -> 
 
 
 def _set_marks(param: Tensor, marks: dict[str, Any]) -> dict[str, Any]:
-    """Returns the marks that the parameter had."""
+    """Sets DeepSpeed's MoE attributes on `param` to `marks`, and returns their previous values."""
     earlier: dict[str, Any] = {
         name: vars(param).pop(name) for name in ("allreduce", "group_name") if name in vars(param)
     }

@@ -1,4 +1,4 @@
-"""Patches of when ZeRO-3 all-gathers a weight, and when it releases it."""
+"""Patches that control when ZeRO-3 all-gathers and releases a weight."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -20,7 +20,7 @@ from dszero.zero.patches.order_checks import Stage3Ops, checked_collective_order
 from dszero.zero.patches.registry import patch
 
 _PINNED = -1
-"""Stands among the ids of the modules that use a parameter."""
+"""Fake module ID in `ds_active_sub_modules` that keeps a parameter all-gathered."""
 
 
 class Gathering:
@@ -46,7 +46,7 @@ class Gathering:
         wrap_hooks([*self._handles, *self._gatherer.forward_hooks, *self._gatherer.backward_hooks], OwnHook)
 
     def checking(self, order: CollectiveOrder, zero: Any) -> AbstractContextManager[None]:
-        """`zero` is the engine's optimizer, or None if it only evaluates."""
+        """Returns a scope that checks collective order. `zero` is the engine's optimizer, or None in evaluation."""
         self._ops = Stage3Ops(self._root.get_submodule("module"), order)
         return checked_collective_order(self._ops, self._gatherer, zero, self.is_paused)
 
@@ -77,7 +77,7 @@ class Gathering:
                     if_paused(module)
                     return
                 if not self._is_in_step and torch._C._current_graph_task_id() < 0:
-                    self._await_writes()  # A hook calls the model, perhaps with weights that it has just swapped in.
+                    self._await_writes()  # A hook is calling the model, and may have just swapped in weights.
                 # Weights that were gathered under inference mode and kept could not train afterwards.
                 with torch.inference_mode(False):
                     action(module)
@@ -116,12 +116,12 @@ class Gathering:
 
     @patch
     def any_module_output(self) -> Changes:
-        """The engine finds a module's backward by the tensors in its output, and calls `vars` on any other value."""
+        """The engine hooks a module's backward on the tensors in its output, and calls `vars` on any other value."""
         self._handles += [handle for module in self._root.modules() for handle in self._wrap_output(module)]
         yield on_exit(self.remove_hooks)
 
     def _wrap_output(self, module: nn.Module) -> list[RemovableHandle]:
-        if "ds_id" not in vars(module):  # It lies inside a leaf module, and has no hooks.
+        if "ds_id" not in vars(module):  # The module is inside a leaf module, so it has no hooks.
             return []
 
         def wrap(_: nn.Module, __: Any, output: Any) -> Any:
@@ -141,7 +141,7 @@ class Gathering:
         return [wrapping, module.register_forward_hook(unwrap)]
 
     def _on_use(self, param: Any) -> Tensor | None:
-        """Inside a step, gather a weight that the user's code reaches past its module, as through `parameters()`."""
+        """All-gathers a weight that user code accesses in a step outside its module, such as through `parameters()`."""
         if self._paused or not self._is_in_step:
             return None
         self._keep_gathered(param)
@@ -160,12 +160,12 @@ class Gathering:
             self.pin(param)
 
     def pin(self, param: Any) -> None:
-        """Keep the engine from freeing a whole weight before the end of the next ordinary backward."""
+        """Keeps the engine from releasing an all-gathered weight before the end of the next regular backward."""
         param.ds_active_sub_modules.add(_PINNED)
         self._pinned[param] = None
 
     def _await_writes(self) -> None:
-        """The engine gathers on a stream of its own, which would not wait for an edit of the slices."""
+        """Makes the engine's all-gather stream wait for pending writes to the shards on the current stream."""
         if (stream := self._gatherer._DeepSpeedZeRoOffload__allgather_stream) is not None:
             stream.wait_stream(torch.cuda.current_stream())
 
@@ -206,7 +206,7 @@ class Gathering:
         return self._root._parameters._in_forward  # type: ignore[attr-defined]
 
     def settle(self) -> None:
-        """Free what the engine has kept for a backward that will not come."""
+        """Releases the weights that the engine has kept all-gathered for a backward that will not run."""
         self._unpin()
         for param in filter(zero3.is_partitioned, self._root.parameters()):
             zero3.drop_unused_copy(param)
@@ -239,9 +239,9 @@ def _weights_of(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _is_functional(module: nn.Module) -> bool:
-    """Whether the module runs under `torch.func`, or with other tensors in the place of its weights.
+    """Whether the module runs under `torch.func`, or with other tensors substituted for its weights.
 
-    The engine can follow neither, so the weights stay whole until the backward.
+    The engine can track neither case, so the weights stay all-gathered until the backward.
     """
     owners = module.modules() if vars(module).get("_z3_leaf") else [module]
     return functorch.are_active() or any(
@@ -252,7 +252,7 @@ def _is_functional(module: nn.Module) -> bool:
 
 
 def _own_weight(module: nn.Module, name: str, default: Any) -> Any:
-    """The engine has copied the dict of parameters, and kept the one that the module had."""
+    """Returns the module's original parameter `name`, from the dict that the engine copied and set aside."""
     return vars(module).get("_original_parameters", {}).get(name, default)
 
 

@@ -86,7 +86,7 @@ class LeafReduction:
         return param
 
     def include(self, param: Tensor) -> None:
-        """After the backward, for each parameter that has a gradient on any rank."""
+        """Reduces a leaf gradient that the hook missed. Runs after backward for each parameter that any rank used."""
         if param in self._late:
             raise ShardError(
                 "A weight of a leaf module is also used outside it. Name a module around both uses in "

@@ -12,7 +12,7 @@ from dszero.zero.patches.registry import patch
 
 @patch
 def no_offloaded_norms(zero: Any) -> Changes:
-    """Under offload, stages 1 and 2 insist on a gradient norm, which makes the host wait. We clip on the shards."""
+    """Under offload, stages 1 and 2 always compute a gradient norm, which forces a sync. We clip on the shards."""
     yield replaced(zero, "compute_grad_norm", False)
     names = ("set_norm_for_param_grad_in_gpu", "update_offload_overflow_tracker_for_param_grad")
     for name in (*names, "unscale_and_clip_grads", "reset_cpu_buffers"):

@@ -21,7 +21,7 @@ _ADVICE = (
 
 
 class Stage3Ops:
-    """Names the collective op of each module and parameter."""
+    """Maps each module and parameter to a named collective op, for the order check."""
 
     def __init__(self, root: nn.Module, order: CollectiveOrder) -> None:
         names = {id(param): name for name, param in root.named_parameters()}

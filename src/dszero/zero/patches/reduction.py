@@ -32,7 +32,7 @@ def small_buckets_at_stage_0(engine: Any, elements: int) -> Changes:
 
 @patch
 def external_loss_scale(zero: Any) -> Changes:
-    """ZeRO keeps gradients scaled until its step, so hooks and clipping would see the wrong size."""
+    """ZeRO keeps gradients loss-scaled until its step, so hooks and clipping would see the wrong magnitude."""
     from deepspeed.runtime.fp16.loss_scaler import LossScaler
 
     yield all_replaced(zero, loss_scaler=LossScaler(scale=1.0), dynamic_loss_scale=False, check_grad_overflow=False)
@@ -40,7 +40,7 @@ def external_loss_scale(zero: Any) -> Changes:
 
 @patch
 def idle_gradient_hooks(zero: Any) -> Changes:
-    """ZeRO's hooks take the gradients of every backward, such as one for a saliency map. The layout turns them on."""
+    """ZeRO's hooks consume gradients in every backward, even for a saliency map. The layout enables them as needed."""
     zero.unregister_grad_acc_post_hooks()
     wrap_hooks(zero._grad_acc_hooks, runs_unguarded)
     yield replaced(zero, "_coalesce_grad_reduction", True)
@@ -71,7 +71,7 @@ def _users_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
 
 @patch
 def stage_3_step_without_gradients(zero: Any) -> Changes:
-    """Stage 3's step fills in, copies, measures and scales gradients. Ours are in `p.grad` by then."""
+    """Stage 3's step zero-fills, copies, checks and unscales gradients. Ours are already in `p.grad` by then."""
     names = ("_fill_missing_grad_partitions", "_prepare_fp32_grad_for_sub_group", "check_overflow")
     for name in (*names, "unscale_and_clip_grads"):
         yield replaced(zero, name, do_nothing)

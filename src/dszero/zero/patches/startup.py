@@ -15,7 +15,7 @@ from dszero.zero.patches.registry import patch
 
 @patch
 def device_index_as_local_rank(device: torch.device) -> Changes:
-    """DeepSpeed takes LOCAL_RANK for the device's index. SLURM leaves it unset, and `devices=[2, 3]` makes it wrong."""
+    """DeepSpeed uses LOCAL_RANK as the device index. SLURM leaves it unset, and `devices=[2, 3]` makes it wrong."""
     for name in {"LOCAL_RANK"} | ({"OMPI_COMM_WORLD_LOCAL_RANK"} & os.environ.keys()):
         yield replaced_item(os.environ, name, str(device.index or 0))
 
@@ -47,7 +47,7 @@ def no_cast_of_frozen_weights(deepspeed: Any) -> Changes:
 
 @patch
 def own_process_groups(deepspeed: Any) -> Changes:
-    """DeepSpeed clones the world group without the job's timeout, and leaves an engine's `mpu` to the next one."""
+    """DeepSpeed clones the world group without the job's timeout, and leaks an engine's `mpu` to the next engine."""
     yield all_replaced(deepspeed.utils.groups, _WORLD_GROUP=dist.group.WORLD, mpu=None)
 
 
