@@ -56,7 +56,8 @@ def read(param: Tensor, what: str = "weight", local: bool = False, *, optimizer:
 def write(param: Tensor, what: str, value: Any, local: bool = False, *, optimizer: Optimizer | None = None) -> None:
     """Sets the full tensor or, with `local`, this rank's flat shard. A weight is set in both master and module.
 
-    A local write does not communicate. The ranks exchange such writes before the next step, read or checkpoint.
+    The ranks exchange local writes before the next step, read or checkpoint. Only under a pipeline or `parallel` may
+    the write itself communicate.
     """
     view = view_of(param)
     current = _find(view, param, what, optimizer)
@@ -77,7 +78,7 @@ def write(param: Tensor, what: str, value: Any, local: bool = False, *, optimize
     if view is None:
         (param.data if what == "weight" else current).copy_(value.detach().view(shape(param)))
         return
-    value = ShardedTensor(value.detach(), view.split_of(param), shape(param)) if local else value.detach()
+    value = ShardedTensor(value.detach(), view.shard_spec_of(param), shape(param)) if local else value.detach()
     for target in view.storages_of_weight(param) if what == "weight" else [current]:
         view.assign(target, value)
     if not local:
@@ -122,7 +123,7 @@ def sharded(param: Tensor, what: str = "weight", *, optimizer: Optimizer | None 
 def shard(value: Tensor, like: Tensor) -> Tensor:
     """Returns `value`, full or sharded in any way, as an fp32 tensor with the current sharding of parameter `like`."""
     view = view_of(like)
-    split = view.split_of(like) if view else None
+    split = view.shard_spec_of(like) if view else None
     device = view.weight(like).device if view else like.device
     if isinstance(value, ShardedTensor) and (value.split, value.device, value.dtype) == (split, device, torch.float32):
         return value
@@ -137,14 +138,14 @@ def held(tensor: Tensor) -> Tensor:
 
 
 def shape(param: Tensor) -> torch.Size:
-    """Returns the parameter's full shape. At stage 3, `param.shape` is `(0,)` outside its module's forward."""
+    """Returns the parameter's full shape, however it is sharded."""
     return shape_of(param)
 
 
 def local_slice(param: Tensor) -> slice:
     """Returns this rank's slice of the flattened parameter. The ranks' slices cover it exactly once."""
     view = view_of(param)
-    return view.split_of(param).of(ranks.rank()) if view else slice(0, param.numel())
+    return view.shard_spec_of(param).of(ranks.rank()) if view else slice(0, param.numel())
 
 
 def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str, int]:
@@ -192,7 +193,7 @@ def offloaded(trainer: Any, include: str | Iterable[str] = ("optimizer", "master
     view = getattr(trainer.strategy, "shard_view", None)
     if view is None:
         raise ShardError("dszero.offloaded needs a Trainer that is running with the dszero strategy.")
-    with offloading.offloaded_kinds(view, kinds):
+    with offloading.on_host(view, kinds):
         yield
 
 
@@ -205,7 +206,7 @@ def _listed(params: Parameters) -> list[Tensor]:
 def _as_sharded(view: ShardView | None, param: Tensor, value: Tensor) -> Tensor:
     if view is None:
         return value
-    split = view.split_of(param)
+    split = view.shard_spec_of(param)
     if isinstance(value, ShardedTensor):
         recut = value.split != split and covers(value.split, split)
         return ShardedTensor(_sharded.local_shard(value, split), split, value.shape) if recut else value

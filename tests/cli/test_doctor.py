@@ -81,6 +81,6 @@ def test_a_feature_that_fails_gets_its_row_and_the_rest_go_on(fault, detail, mon
     stages = dict(list(doctor_ranks.features(False, "").items())[:4])
     monkeypatch.setattr(doctor_training, "features", lambda *_: stages)
     monkeypatch.setattr(doctor_training, "_RANK", PLANTED.format(fault=fault))
-    monkeypatch.setattr(doctor_training, "_SECONDS_A_FEATURE", 45)
+    monkeypatch.setattr(doctor_training, "_SECONDS_PER_FEATURE", 45)
     rows = list(doctor_training.rows(torch.device("cpu"), 2))
     assert [row.result for row in rows] == ["ok", "FAIL", "ok", "FAIL"] and rows[1].detail == detail

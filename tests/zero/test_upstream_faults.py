@@ -175,10 +175,11 @@ def its_cpu_accelerator_asks_the_hardware():
 def it_takes_the_local_rank_for_the_device():
     from deepspeed.runtime.zero import utils
 
+    runtime.connect(device())
     with replaced_item(os.environ, "LOCAL_RANK", ""), pytest.raises(KeyError, match="LOCAL_RANK"):
         del os.environ["LOCAL_RANK"]
         utils.get_lst_from_rank0([1])
-    return "LOCAL_RANK" in source("runtime.engine:DeepSpeedEngine._set_distributed_vars")
+    return "LOCAL_RANK" in source("runtime.engine:DeepSpeedEngine._configure_with_arguments")
 
 
 @fault("no_weight_broadcast")
@@ -219,7 +220,13 @@ def stage_0_refuses_a_plain_backward():
 
 @fault("small_buckets_at_stage_0")
 def stage_0_has_a_huge_bucket():
-    return inspect.signature(bare(0)[0].allreduce_gradients).parameters["bucket_size"].default >= 5e8
+    engine, _ = bare(0)
+    sizes = []
+    with replaced(
+        engine, "buffered_allreduce_fallback", lambda elements_per_buffer, **_: sizes.append(elements_per_buffer)
+    ):
+        engine.allreduce_gradients()
+    return sizes[0] >= 5e8
 
 
 @fault("external_loss_scale")
@@ -229,9 +236,8 @@ def its_gradients_stay_scaled():
 
 @fault("idle_gradient_hooks")
 def it_takes_the_gradients_of_any_backward():
-    _, model = bare(2)
-    model(ones()).sum().backward()
-    return model[0].weight.grad is None
+    engine, model = bare(2)
+    return calls(engine.optimizer, "reduce_ready_partitions_and_remove_grads", model(ones()).sum().backward)
 
 
 @fault("reduction_in_place")
@@ -244,14 +250,17 @@ def it_flattens_a_flat_bucket():
 def it_mixes_up_weights_that_the_ranks_use_in_different_orders():
     from deepspeed.utils import safe_get_full_grad
 
-    def is_wrong(stage):
+    def started(zero):
         model = nn.ModuleList(nn.Linear(400, 400, bias=False) for _ in range(2))
-        model.forward = lambda x: sum(model[n](x).sum() * (n + 1) for n in [[0, 1], [1, 0]][dist.get_rank()])
-        engine, _ = bare(stage, model, zero_optimization=NOTHING_PERSISTS if stage == 3 else {"stage": 2})
-        engine.backward(engine(ones()))
-        return bool((safe_get_full_grad(model[0].weight) != 1).any())
+        for number, layer in enumerate(model):
+            nn.init.constant_(layer.weight, number)
+        model.forward = lambda x: sum(model[n](x).mean() * (n + 1) for n in [[0, 1], [1, 0]][dist.get_rank()])
+        return bare(zero["stage"], model, zero_optimization=zero)
 
-    return is_wrong(2) and is_wrong(3)
+    engine, model = started({"stage": 2})
+    engine.backward(engine(ones()) * 400)
+    has_wrong_gradient = bool((safe_get_full_grad(model[0].weight) != 1).any())
+    return has_wrong_gradient and started(NOTHING_PERSISTS)[0](ones()).item() != 800
 
 
 @fault("picklable_parameters")
@@ -281,7 +290,7 @@ def offloaded_stage_3_keeps_fp32_gradients():
 @fault("file_backed_state", "own_sub_group_swapping")
 def only_its_own_optimizer_state_is_swapped():
     stage3 = "runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
-    return "_optimizer_states_and_gradient_swap_in" in source(f"{stage3}._prepare_sub_group") and (
+    return "_optimizer_states_and_gradient_swap_in" in source(stage3) and (
         "self.optimizer.state" in source("runtime.swap_tensor.optimizer_utils:OptimizerSwapper._get_state_tensors")
     )
 
@@ -314,7 +323,7 @@ def its_pipeline_steps_only_by_itself():
 
 @fault("forward_under_functorch")
 def stage_3_communicates_in_a_forward_of_gathered_weights():
-    from deepspeed.zero import GatheredParameters
+    from deepspeed.runtime.zero import GatheredParameters
 
     engine, model = bare(3, zero_optimization=NOTHING_PERSISTS)
     coordinator = engine.optimizer.parameter_offload.get_param_coordinator()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dszero.distributed import ranks
 from dszero.errors import CheckpointError, some
-from dszero.state.sharded_tensor import ShardedTensor, in_own_order
+from dszero.state.sharded_tensor import ShardedTensor, with_contiguous_shards
 from dszero.state.view import ShardView
 from dszero.utils.checksum import checksum
 
@@ -21,7 +21,7 @@ _BLOCK = 2**20
 def fingerprints(view: ShardView, dtypes: Mapping[str, torch.dtype]) -> dict[str, Fingerprint]:
     """Fingerprints the named weights in the given dtypes, independently of sharding. Every rank must call this."""
     params = dict(view.module.named_parameters(remove_duplicate=False))
-    sums = [_checksum(in_own_order(view.weight(params[name])), dtype) for name, dtype in dtypes.items()]
+    sums = [_checksum(with_contiguous_shards(view.weight(params[name])), dtype) for name, dtype in dtypes.items()]
     totals = [sum(parts) % 2**63 for parts in zip(*ranks.all_gather_object(sums), strict=True)]
     return {
         n: (str(dtype).removeprefix("torch."), total) for (n, dtype), total in zip(dtypes.items(), totals, strict=True)

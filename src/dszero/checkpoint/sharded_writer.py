@@ -39,7 +39,7 @@ from dszero.checkpoint.tree import MODEL_STATE, Checkpoint, Place
 from dszero.distributed import ranks
 from dszero.errors import CheckpointError, some
 from dszero.state.flat_shard import FlatShardSpec
-from dszero.state.sharded_tensor import ShardedTensor, in_own_order
+from dszero.state.sharded_tensor import ShardedTensor, with_contiguous_shards
 
 _CHUNK = 2**23
 """Number of elements of a device tensor that are copied to the host at a time."""
@@ -74,7 +74,7 @@ class Shards(DefaultSavePlanner):
         parts = tree.matching(own, shared)
         for place, key in keys.items():
             if place in parts:
-                tensor = in_own_order(parts[place])
+                tensor = with_contiguous_shards(parts[place])
                 even = FlatShardSpec.even(tensor.numel(), ranks.world_size())
                 split = tensor.split.deduplicated() if isinstance(tensor, ShardedTensor) else even
                 self._add(key, tensor, split.of(ranks.rank()))

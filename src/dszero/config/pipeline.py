@@ -23,7 +23,9 @@ def stage_bounds(pipeline: PipelineConfig, sizes: Sequence[int]) -> list[int]:
     if pipeline.partition == "parameters":
         return _balanced_bounds(sizes, stages)
     if pipeline.partition[-1] >= count:
-        raise ConfigError(f"pipeline.partition={pipeline.partition}: the last layer is number {count - 1}. Cut sooner.")
+        raise ConfigError(
+            f"pipeline.partition={pipeline.partition}: the last layer is number {count - 1}. Split earlier."
+        )
     return [0, *pipeline.partition, count]
 
 

@@ -33,7 +33,7 @@ class Heartbeat:
         self._on_trouble = on_trouble
         self._failed_at: float | None = None
         self._positions = [0]
-        self._hurry = threading.Event()
+        self._wake_up = threading.Event()
         self._news = threading.Condition()
         self._thread: threading.Thread | None = None
 
@@ -49,7 +49,7 @@ class Heartbeat:
         """Waits for the heartbeat to end. Returns False after `seconds`, which means that some rank is hung."""
         self._failed_at = time.monotonic() if failed else None
         self.has_left.set()
-        self._hurry.set()
+        self._wake_up.set()
         if self._thread is None:
             return True
         Heartbeat.current = None
@@ -58,10 +58,10 @@ class Heartbeat:
 
     def await_positions(self, are_decisive: Callable[[list[int]], bool]) -> list[int] | None:
         """Returns every rank's `position` once `are_decisive` accepts them, or None if the heartbeat ends first."""
-        self._hurry.set()
+        self._wake_up.set()
         with self._news:
             self._news.wait_for(lambda: self.has_ended.is_set() or are_decisive(self._positions))
-            self._hurry.clear()
+            self._wake_up.clear()
             return self._positions if are_decisive(self._positions) else None
 
     def _run(self, group: dist.ProcessGroup) -> None:
@@ -79,7 +79,7 @@ class Heartbeat:
     def _listen(self, group: dist.ProcessGroup) -> bool:
         """Exchanges heartbeats until all ranks have left or one has failed. Returns whether any rank failed."""
         while True:
-            self._hurry.wait(max(1, group.size() / _RANKS_PER_SECOND))
+            self._wake_up.wait(max(1, group.size() / _RANKS_PER_SECOND))
             has_left = self.has_left.is_set()
             failed_at = self._failed_at
             is_due = failed_at is not None and time.monotonic() > failed_at + _SECONDS_TO_FAIL_TOO

@@ -59,10 +59,10 @@ class _Report:
 class Supervision:
     """Supervises one Trainer call. The strategy starts `heartbeat` after the rendezvous."""
 
-    def __init__(self, device: torch.device, news_of_children: Callable[[], str | None] = lambda: None) -> None:
+    def __init__(self, device: torch.device, child_failure: Callable[[], str | None] = lambda: None) -> None:
         self._device = device
         self.heartbeat = Heartbeat(self._report, self._end_unless_noticed)
-        self._news_of_children = news_of_children
+        self._child_failure = child_failure
         self._error: BaseException | None = None
         self._failed_at = 0.0
         self._thread = threading.get_ident()
@@ -140,7 +140,7 @@ class Supervision:
         if _TIMED_OUT.search(str(self.heartbeat.loss_of_contact or self._error)):
             return f"Some rank has not answered until the timeout. It is frozen, or cut off. {_WHY_STUCK}"
         return (
-            f"{self._news_of_children() or 'Another rank has ended.'} Look for its last output. With none, it was "
+            f"{self._child_failure() or 'Another rank has ended.'} Look for its last output. With none, it was "
             "killed, most often for lack of host memory."
             + f" NCCL also ends a rank that waits until the timeout. {_WHY_STUCK}"
             * (dist.get_backend() == "nccl")

@@ -22,7 +22,7 @@ _VARIABLES = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SI
 _SECONDS_TO_CLEAN_UP = 5
 
 
-def leave_the_ranks() -> None:
+def leave_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
         forget_groups()
@@ -59,10 +59,10 @@ class Job:
     def _end(self, error: BaseException | None) -> BaseException | None:
         atexit.unregister(self._at_exit)
         if error is None:  # If this rank returned early, the others may be waiting for it.
-            leave_the_ranks()
+            leave_process_group()
         failure = self._end_children(error is not None)
         Job.current = None
-        leave_the_ranks()
+        leave_process_group()
         restore_variables(self._variables)
         torch.set_num_threads(self._threads)
         error = RankError(failure) if failure else error

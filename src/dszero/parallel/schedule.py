@@ -44,7 +44,7 @@ class Schedule:
         with replaced(context.view, "in_step", True):
             output = step(root, batch)
         if not training:
-            if context.needs_all_ranks(context.view.module):
+            if context.order.is_active and context.needs_all_ranks(context.view.module):
                 context.order.end_step()
             if engine:
                 engine.layout.after_evaluation_step()

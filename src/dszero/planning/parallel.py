@@ -87,7 +87,7 @@ class _EvenDispatch:
         self, ranks: int, routed: dict[nn.Module, int], experts: nn.Module, counts: Tensor, rows: Tensor
     ) -> None:
         self.arrived = rows.clone()
-        self.arrivals = [len(rows) // ranks] * ranks
+        self.receive_counts = [len(rows) // ranks] * ranks
         self.counts = counts.view(ranks, -1)
         routed[experts] = rows.nbytes
 

@@ -64,8 +64,8 @@ def profile_of(
 
     with _quietly(), preserved_rng(_HOST), ExitStack() as scope:
         copy = outline(module, make)
-        copy.log = lambda *_, **__: None
-        copy._trainer = idle_trainer()  # type: ignore[method-assign]
+        copy.log = lambda *_, **__: None  # type: ignore[method-assign]
+        copy._trainer = idle_trainer()
         share = Share(copy, dims, make, scope)
         if dims.ep > 1:
             notes.append("The activations are those of a router that gives each rank equally many tokens.")

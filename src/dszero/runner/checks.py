@@ -61,7 +61,7 @@ def optimizer_problems(view: ShardView, settings: Settings) -> Iterator[str]:
         if wraps_another(optimizer):
             yield (
                 f"optimizer_sharding='elementwise': {type(optimizer).__name__} wraps another optimizer, which would "
-                "not see the slices. Remove the setting."
+                "not see the shards. Remove the setting."
             )
 
 

@@ -27,7 +27,7 @@ from dszero.utils.environment import environment
 from dszero.utils.patching import replaced
 
 _SMALLEST_BYTES = 2**16
-_KEPT_WHOLE = 2
+_KEPT_GATHERED = 2
 _END = -1
 _WITHOUT_VALUES = {
     "__get__", "__hash__", "__len__", "detach", "dim", "element_size", "is_complex", "is_contiguous",
@@ -69,7 +69,7 @@ class Construction(TorchFunctionMode):
             """Refuses to save once sharded: `torch.save` reads all storages at the end, when most would be freed."""
             if self.has_sharded:
                 raise ConfigError(
-                    "configure_model cannot save a model that it builds in slices. Save it in a later hook."
+                    "configure_model cannot save a model that it builds in shards. Save it in a later hook."
                 )
             save(*args, **kwargs)
 
@@ -144,7 +144,7 @@ class Construction(TorchFunctionMode):
         for storage in storages:
             self._whole.pop(storage, None)
             self._whole[storage] = None
-        for storage in list(self._whole)[: -max(_KEPT_WHOLE, len(storages))]:
+        for storage in list(self._whole)[: -max(_KEPT_GATHERED, len(storages))]:
             del self._whole[storage]
             self._shard(storage)
         for storage in storages:

@@ -39,6 +39,7 @@ from dszero.zero.engine import Engine
 from dszero.zero.loss_scale import LossScale
 from dszero.zero.offload.adaptive import AdaptiveOffload
 from dszero.zero.offload.offload import Offload
+from dszero.zero.optim.routing import attach_optimizers
 
 _HOST = torch.device("cpu")
 
@@ -95,6 +96,9 @@ class Runner:
         replication.broadcast_weights(module)
         replication.broadcast_buffers(module)
         self.view.attach()
+
+    def set_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        attach_optimizers(self.view, optimizers)
 
     def prepare(self, problems: Iterable[str] = (), gatherers: Sequence[str] = ()) -> None:
         """Raises any config problems, including the front end's `problems`, and then applies the transforms.
@@ -155,12 +159,16 @@ class Runner:
             order=context.order,
             fp32_gradients=self.settings.deepspeed.get("data_types.grad_accum_dtype") == "fp32" != facts.dtype,
         )
-        if context.training and self.settings.offload.optimizer == "adaptive":
-            self._offload.adaptive = AdaptiveOffload(
-                lambda: [*optimizer_tensors(view.optimizers), *view.masters.values()], *self._budget(), self.device
-            )
-        for hook in context.after_engine_start:
-            hook(engine)
+        try:
+            if context.training and self.settings.offload.optimizer == "adaptive":
+                self._offload.adaptive = AdaptiveOffload(
+                    lambda: [*optimizer_tensors(view.optimizers), *view.masters.values()], *self._budget(), self.device
+                )
+            for hook in context.after_engine_start:
+                hook(engine)
+        except BaseException:
+            engine.stop(healthy=False)
+            raise
         view.connect(engine)
 
     @property
@@ -279,7 +287,7 @@ class Runner:
         return result
 
     def _all_gather_gradients_if_asked(self) -> None:
-        if self.view.keeps_gradients_whole:
+        if self.view.all_gathers_gradients:
             all_gather_gradients(self.module.parameters())
 
     # Evaluation
@@ -328,7 +336,7 @@ class Runner:
             rank_zero_warn(
                 f"The model's {format_bytes(weight_bytes(self.module.parameters()))} of weights are too much for each "
                 "rank to hold on the host, so they stay sharded. The Trainer can still fit, evaluate and save it, but "
-                "a plain forward will raise, and state_dict() holds slices."
+                "a plain forward will raise, and state_dict() holds shards."
             )
 
     def _stop_engine(self, healthy: bool) -> None:

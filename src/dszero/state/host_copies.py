@@ -28,7 +28,7 @@ class HostCopy:
 
     @torch.inference_mode(False)
     @runs_unguarded
-    def leave(self, host: Tensor, stream: torch.cuda.Stream | None = None) -> None:
+    def offload(self, host: Tensor, stream: torch.cuda.Stream | None = None) -> None:
         with self._on(stream):
             host.copy_(self._bytes(), non_blocking=stream is not None)
         if stream is not None:
@@ -42,7 +42,7 @@ class HostCopy:
 
     @torch.inference_mode(False)
     @runs_unguarded
-    def come_back(self, stream: torch.cuda.Stream | None = None) -> None:
+    def reload(self, stream: torch.cuda.Stream | None = None) -> None:
         if self._host is None:
             return
         self.storage.resize_(self.nbytes)

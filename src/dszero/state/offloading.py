@@ -14,7 +14,7 @@ KINDS = ("optimizer", "master", "gradients", "weights")
 
 
 @contextmanager
-def offloaded_kinds(view: ShardView, kinds: Collection[str]) -> Iterator[None]:
+def on_host(view: ShardView, kinds: Collection[str]) -> Iterator[None]:
     view.require_present()
     view.recall_state()
     view.send_local_writes()
@@ -22,12 +22,12 @@ def offloaded_kinds(view: ShardView, kinds: Collection[str]) -> Iterator[None]:
     view.offloaded_kinds = kinds
     try:
         for copy in copies:
-            copy.leave(torch.empty(copy.nbytes, dtype=torch.uint8, device="cpu"))
+            copy.offload(torch.empty(copy.nbytes, dtype=torch.uint8, device="cpu"))
         torch.cuda.empty_cache()
         yield
     finally:
         for copy in copies:
-            copy.come_back()
+            copy.reload()
         view.offloaded_kinds = ()
 
 

@@ -97,7 +97,7 @@ class ShardedTensor(WithoutStorage):
 
     def before_becoming_data(self) -> NoReturn:
         raise ShardError(
-            "`x.data = y` needs a whole y, and this rank holds a slice of it. On every rank, take y inside "
+            "`x.data = y` needs a whole y, and this rank holds a shard of it. On every rank, take y inside "
             "`with dszero.gathered(module):`, or use dszero.tensors.read and .write."
         )
 
@@ -109,14 +109,14 @@ class ShardedTensor(WithoutStorage):
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise ShardError(
-            "This rank holds only a slice of this tensor, so it cannot be saved by itself. Call "
+            "This rank holds only a shard of this tensor, so it cannot be saved by itself. Call "
             "trainer.save_checkpoint(path) on every rank, or take the weights inside `with dszero.gathered(module):`."
         )
 
 
 def refuse(operation: str) -> NoReturn:
     raise ShardError(
-        f"`{operation}` needs a whole tensor, and this rank holds a slice of it. Run it on every rank inside "
+        f"`{operation}` needs a whole tensor, and this rank holds a shard of it. Run it on every rank inside "
         "`with dszero.gathered(module):`, with grads=True for gradients, or use dszero.tensors.read, .norm and .write, "
         "or self.clip_gradients. To keep p.grad whole after every backward, set gather_gradients=True."
     )
@@ -152,7 +152,7 @@ def _from_chunks(tensor: Tensor, split: FlatShardSpec) -> Tensor:
     )
 
 
-def in_own_order(tensor: Tensor) -> Tensor:
+def with_contiguous_shards(tensor: Tensor) -> Tensor:
     """Reshards `tensor` so that each shard is contiguous in row-major order. Every rank must call this."""
     if not isinstance(tensor, ShardedTensor) or tensor.split.rows == 1:
         return tensor

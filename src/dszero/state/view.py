@@ -60,7 +60,7 @@ class ShardView:
         """The fp32 copies of half-precision weights."""
         self.readable: set[Tensor] = set()
         """The parameters whose gradient is fully reduced, and not yet consumed by an optimizer step."""
-        self.keeps_gradients_whole = False
+        self.all_gathers_gradients = False
         self.in_step = False
         self.in_micro_batch = False
         self.offloaded_kinds: Collection[str] = ()
@@ -113,7 +113,7 @@ class ShardView:
                 shards[param].master.copy_(local(resharded(master, shards[param].split, device)))
                 self.masters.pop(param, None)
             else:
-                self.masters[param] = resharded(master, self.split_of(param), device)
+                self.masters[param] = resharded(master, self.shard_spec_of(param), device)
         self.masters.update({p: shard.wrap(shard.master) for p, shard in shards.items() if p.dtype != torch.float32})
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
@@ -126,7 +126,7 @@ class ShardView:
     def _resting_split(self, param: Tensor) -> FlatShardSpec | None:
         assert self.engine is not None
         replicated = any(shard.split is None for shard in self.engine.shards.values())
-        return None if replicated or param not in self.params else self.split_of(param)
+        return None if replicated or param not in self.params else self.shard_spec_of(param)
 
     def recall_state(self) -> None:
         """Moves state that adaptive offload has evicted back to the device. The next forward evicts it again."""
@@ -148,18 +148,18 @@ class ShardView:
         wanted = set(params)
         return [name for name, param in self.module.named_parameters() if param in wanted]
 
-    def split_of(self, param: Tensor) -> FlatShardSpec:
+    def shard_spec_of(self, param: Tensor) -> FlatShardSpec:
         """Returns the shard spec for all tensors that belong to `param`. Replicated elements are split evenly."""
         shard = self.engine.shards.get(param) if self.engine else None
         owner = owners.owner_of(param)
-        split = (shard and shard.split) or (owner.slices(param).split if owner else None)
+        split = (shard and shard.split) or (owner.sharded_weight(param).split if owner else None)
         return split.deduplicated() if split else FlatShardSpec.even(shape_of(param).numel(), ranks.world_size())
 
     @runs_unguarded
     def weight(self, param: Tensor) -> Tensor:
         """Returns the weight as the module stores it, as opposed to its fp32 master."""
         owner = owners.owner_of(param)
-        return owner.slices(param) if owner and not owner.is_gathered(param) else param.data
+        return owner.sharded_weight(param) if owner and not owner.is_gathered(param) else param.data
 
     def master(self, param: Tensor) -> Tensor:
         """Returns the weight in full precision. The result may alias the live storage, so do not write to it."""
@@ -184,7 +184,10 @@ class ShardView:
 
     @torch.no_grad()
     def assign(self, target: Tensor, value: Tensor) -> None:
-        """Copies `value` to `target` locally. A full `target` gets other ranks' shards in `send_local_writes`."""
+        """Copies `value` to `target` in place. A full `target` gets other ranks' shards in `send_local_writes`.
+
+        This all-gathers only if the two are sharded in ways that no local slice can match.
+        """
         if isinstance(target, ShardedTensor):
             target.local.copy_(local_shard(value, target.split))
         elif isinstance(value, ShardedTensor):

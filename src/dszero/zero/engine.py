@@ -92,17 +92,17 @@ class Engine:
                 scope.enter_context(param.register_post_accumulate_grad_hook(self.arrivals.note))
             if owners.has_sharded_weights(view.module):
                 scope.enter_context(functorch.gathering_inputs())
+            self.deepspeed = self.layout.engine
+            self.shards = self.layout.shards
+            self.reduction: Reduction = HookReduction(self.layout, self.arrivals, order)
+            order.reset()
+            self.layout.check_order(order)
+            owners.follow_storage(view.module)
+            for weight, gradient in gradients.items():
+                set_gradient(weight, resharded(gradient, self.shards[weight].split, self.state_device))
             self.scope = scope.pop_all()
-            """Exit stack of patches and hooks, which is closed after DeepSpeed's engine is destroyed."""
-        self.deepspeed = self.layout.engine
-        self.shards = self.layout.shards
-        self.reduction: Reduction = HookReduction(self.layout, self.arrivals, order)
-        order.reset()
-        self.layout.check_order(order)
-        owners.follow_storage(view.module)
+            """Holds the patches and hooks that are undone after DeepSpeed's engine is destroyed."""
         self._frozen = [p for p in view.module.parameters() if p not in self.shards and not p.requires_grad]
-        for weight, gradient in gradients.items():
-            set_gradient(weight, resharded(gradient, self.shards[weight].split, self.state_device))
 
     def set_batch_size(self, entries: dict[str, int]) -> None:
         """Updates the config's batch size entries. A dataloader from a hook exists only after the engine starts."""

@@ -83,6 +83,7 @@ def initialize(
             root = deepspeed.PipelineModule(layers, num_stages=dims.pp, partition_method="uniform")
         engine = deepspeed.initialize(model=root, optimizer=proxy, config=config, mpu=mpu_for(dims))[0]
         layout = (_OFFLOADED_LAYOUTS if offload.is_static else _LAYOUTS)[stage](engine, own)
+        scope.enter_context(layout.patches)
 
     offload.attach(layout)
     if stand_ins:

@@ -21,8 +21,8 @@ class TorchLossScale:
     def __init__(self, scaler: torch.amp.GradScaler, device: torch.device) -> None:
         self._scaler = scaler
         # A GradScaler learns of an overflow only by looking at an optimizer's gradients.
-        self._witness = torch.zeros(1, device=device)
-        self._optimizer = torch.optim.SGD([self._witness], lr=0.0)
+        self._dummy_weight = torch.zeros(1, device=device)
+        self._optimizer = torch.optim.SGD([self._dummy_weight], lr=0.0)
         self._seen: tuple[int, int] | None = None
         self._value = 0.0
         self._good_steps = 0
@@ -41,7 +41,9 @@ class TorchLossScale:
         return None if scale is None else (id(scale), scale._version)
 
     def update(self, overflow: bool) -> None:
-        self._witness.grad = self._scaler.scale(torch.full_like(self._witness, torch.inf if overflow else 0.0))
+        self._dummy_weight.grad = self._scaler.scale(
+            torch.full_like(self._dummy_weight, torch.inf if overflow else 0.0)
+        )
         scaler = self._scaler
         value = self.value
         scaler.unscale_(self._optimizer)

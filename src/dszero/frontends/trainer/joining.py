@@ -14,7 +14,7 @@ from dszero.errors import ConfigError
 from dszero.frontends.trainer.launcher import Launcher
 from dszero.frontends.trainer.notebook import ForkLauncher
 from dszero.launch.hydra_job import HydraJob
-from dszero.launch.job import leave_the_ranks
+from dszero.launch.job import leave_process_group
 from dszero.launch.torchrun import agents_store, fresh_part
 
 OTHER_PACKAGE = (
@@ -54,8 +54,8 @@ def joining(strategy: DDPStrategy, timeout: timedelta) -> Iterator[None]:
         )
     yield
     if is_ours:  # Leave the group before the launcher waits for the other ranks, which may be waiting for us.
-        atexit.unregister(leave_the_ranks)
-        atexit.register(leave_the_ranks)
+        atexit.unregister(leave_process_group)
+        atexit.register(leave_process_group)
     # Create the groups now: creation is a collective op, and not every rank may reach their first use.
     for purpose in ("decisions", "order", "loop"):
         ranks.host_group(purpose)

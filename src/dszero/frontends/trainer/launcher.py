@@ -66,7 +66,7 @@ def supervised(trainer: Trainer | None, function: Callable[..., Any], /, *args: 
     return supervise(trainer, lambda: function(*args, **kwargs))
 
 
-def news_of_children() -> str | None:
+def child_failure() -> str | None:
     children = Job.current and Job.current.children
     return children.look() if children else None
 

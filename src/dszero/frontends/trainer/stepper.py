@@ -33,7 +33,7 @@ class Stepper:
         settings = runner.settings
         runner.loss_scale = _loss_scale(self.plugin, settings, trainer)
         gathers = settings.gather_gradients if settings.shards_state else False
-        view.keeps_gradients_whole = gathers is True
+        view.all_gathers_gradients = gathers is True
         self._before_step = _overriders(trainer, _BEFORE_STEP) if gathers else []
         self._after_backward = _overriders(trainer, _AFTER_BACKWARD) if gathers else []
         self.gatherers = ["gather_gradients=True"] if gathers is True else self._before_step + self._after_backward

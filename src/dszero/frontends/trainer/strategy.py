@@ -39,7 +39,7 @@ from dszero.utils.dtypes import HALF_DTYPES
 from dszero.utils.patching import replaced
 from dszero.zero.engine import engine_of
 from dszero.zero.loss_scale import DeepSpeedLossScale, LossScale
-from dszero.zero.optim.routing import route_step
+from dszero.zero.optim.routing import attach_optimizers
 from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
 _RAISED_ON_EVERY_RANK = (ConfigError, CheckpointError, NonFiniteError)
@@ -125,7 +125,7 @@ class DSZeroStrategy(DDPStrategy):
     @property
     def clipped(self) -> Tensor | None:
         """Whether the latest step's gradients were clipped. None if clipping is off."""
-        return self._clipped
+        return self._session.stepper.clipped if self._session and self._session.stepper else self._clipped
 
     @property
     def stage_times(self) -> list[dict[str, float]]:
@@ -246,7 +246,6 @@ class DSZeroStrategy(DDPStrategy):
         self.setup_precision_plugin()
         if session.stepper:
             self._loss_scale = session.runner.loss_scale
-            self._clipped = None
             self._checkpoints.note_what_trains()
         if self._supervision:
             if self.settings.start_method == "fork":
@@ -257,11 +256,8 @@ class DSZeroStrategy(DDPStrategy):
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         DDPStrategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
         if self.shard_view is not None:
-            self.shard_view.optimizers = [
-                each.optimizer if isinstance(each, LightningOptimizer) else each for each in optimizers
-            ]
-            for optimizer in self.shard_view.optimizers:
-                route_step(optimizer)
+            plain = [each.optimizer if isinstance(each, LightningOptimizer) else each for each in optimizers]
+            attach_optimizers(self.shard_view, plain)
 
     @override
     def on_train_start(self) -> None:
@@ -287,6 +283,7 @@ class DSZeroStrategy(DDPStrategy):
             rank_zero_warn(str(error))  # The exception that ends the run matters more.
         finally:
             if session is not None:
+                self._clipped = session.stepper.clipped if session.stepper else self._clipped
                 self._config = session.runner.config or self._config
                 self._compile_report = session.runner.context.compile_report()
                 session.runner.stop(self._healthy)
@@ -356,9 +353,7 @@ class DSZeroStrategy(DDPStrategy):
         stepper = self._running.stepper
         assert stepper is not None
         self._running.runner.start()
-        result = stepper.step(optimizer, closure, **kwargs)
-        self._clipped = stepper.clipped
-        return result
+        return stepper.step(optimizer, closure, **kwargs)
 
     @override
     def on_validation_start(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from dszero.errors import CheckpointError, ConfigError, some
-from dszero.frontends.trainer.launcher import news_of_children
+from dszero.frontends.trainer.launcher import child_failure
 from dszero.frontends.trainer.loaders import RequireEqualLoaders
 from dszero.frontends.trainer.signals import StopOnSignal, flagging_signals
 from dszero.launch.failures import Supervision
@@ -16,7 +16,7 @@ from dszero.launch.workers import bound_workers
 class TrainerSupervision:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer: Any = trainer
-        self._supervision = Supervision(trainer.strategy.root_device, news_of_children)
+        self._supervision = Supervision(trainer.strategy.root_device, child_failure)
         self.heartbeat = self._supervision.heartbeat
         self._names_at_launch = self._parameter_names()
 

@@ -231,7 +231,7 @@ def _without_guards(params: Sequence[Tensor]) -> Iterator[None]:
         yield
     finally:
         for param in sharded:
-            guard.guard(param, zero3.slices)
+            guard.guard(param, zero3.sharded_weight)
 
 
 _named_parameters = nn.Module.named_parameters

@@ -27,7 +27,7 @@ class Dispatch(Protocol):
     """One token dispatch. Rows are sent sorted by expert, and arrive sorted by source rank and then by expert."""
 
     arrived: Tensor
-    arrivals: list[int]
+    receive_counts: list[int]
     """Number of rows received from each rank."""
     counts: Tensor
     """Number of rows received from each rank for each local expert."""
@@ -51,24 +51,26 @@ class TokenDispatcher:
     def _check_order(self, name: str, action: str) -> None:
         self._context.order.check(CollectiveOp(action.format(name), _ADVICE))
         if action == _BACKWARD and (engine := self._context.engine):
-            engine.layout.before_exchange()
+            engine.layout.before_token_dispatch()
 
 
 class _Dispatch:
     def __init__(self, counts: Tensor, rows: Tensor, group: Any, check_order: Callable[[str], None]) -> None:
         self._group = group
         self._check_order = check_order
-        told = F.pad(counts.view(group.size(), -1), (0, 1), value=int(rows.requires_grad))
-        dist.all_to_all_single(heard := torch.empty_like(told), told, group=group)
-        self.counts = heard[:, :-1]
-        totals = torch.stack([told[:, :-1].sum(1), self.counts.sum(1), heard[:, -1]])
-        self._departures, self.arrivals, need_gradients = totals.tolist()
+        outgoing = F.pad(counts.view(group.size(), -1), (0, 1), value=int(rows.requires_grad))
+        dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing, group=group)
+        self.counts = incoming[:, :-1]
+        totals = torch.stack([outgoing[:, :-1].sum(1), self.counts.sum(1), incoming[:, -1]])
+        self._send_counts, self.receive_counts, need_gradients = totals.tolist()
         if any(need_gradients) and not rows.requires_grad:  # The backward all-to-all needs every rank.
             rows = rows.detach().requires_grad_()
-        self.arrived = self._send(rows, self._departures, self.arrivals, _RETURN)
+        self.arrived = self._send(rows, self._send_counts, self.receive_counts, _RETURN)
 
     def back(self, rows: Tensor) -> Tensor:
-        return once_differentiable(self._send(rows, self.arrivals, self._departures, _BACKWARD), "parallel.expert")
+        return once_differentiable(
+            self._send(rows, self.receive_counts, self._send_counts, _BACKWARD), "parallel.expert"
+        )
 
     def _send(self, rows: Tensor, sent: list[int], received: list[int], action_in_backward: str) -> Tensor:
         from deepspeed.module_inject.auto_ep_layer import _AllToAllV

@@ -106,7 +106,7 @@ class _Listed(_ShardedExperts):
         own = self.own
         _, count, capacity, _ = slots.shape
         dispatch = self._start_dispatch(torch.full((count,), capacity, device=slots.device), slots.flatten(0, 2))
-        inputs = dispatch.arrived.split([rows // len(own) for rows in dispatch.arrivals for _ in own])
+        inputs = dispatch.arrived.split([rows // len(own) for rows in dispatch.receive_counts for _ in own])
         outputs = [_run_unguarded(expert, rows[None, None]) for expert, rows in zip(itertools.cycle(own), inputs)]
         results = torch.cat([each[0] if isinstance(each, tuple) else each for each in outputs], 2).flatten(0, 2)
         if torch.is_grad_enabled() and any(weight.requires_grad for weight in self._weights):

@@ -33,7 +33,7 @@ class Audit(TorchFunctionMode):
         return result
 
     @contextmanager
-    def watching(self, layer: nn.Module, call: Call) -> Iterator[None]:
+    def recording(self, layer: nn.Module, call: Call) -> Iterator[None]:
         self._layer = call.name
         with self:
             yield

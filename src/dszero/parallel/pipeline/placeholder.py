@@ -71,8 +71,8 @@ class Placeholder(WithoutStorage):
 
     def become(self, value: Tensor) -> None:
         """Swaps in `value`, consuming it, so that existing references see it: `x + block(x)` uses `x` again."""
-        self.__class__ = Tensor
-        value.__class__ = Placeholder  # type: ignore[assignment]
+        self.__class__ = Tensor  # type: ignore[assignment]
+        value.__class__ = Placeholder
         vars(value)["origin"] = vars(self).pop("origin")
         torch._C._swap_tensor_impl(self, value)
 
@@ -84,8 +84,8 @@ def _on_meta(tensor: Tensor) -> Tensor:
 def refuse(placeholder: Placeholder, use: str) -> NoReturn:
     raise PipelineError(
         f"A value from {placeholder.origin} {use} on a stage of the pipeline that does not have it. Only the first "
-        "argument of a layer, and what the layer before it returned, cross a cut. For a skip connection or an "
-        "auxiliary loss, pass the value from layer to layer in a tuple, or keep its layers in one inner list of "
+        "argument of a layer, and what the layer before it returned, reach the next stage. For a skip connection "
+        "or an auxiliary loss, pass the value from layer to layer in a tuple, or keep its layers in one inner list of "
         "pipeline_layers(). List a weight in each layer that uses it."
     )
 

@@ -80,7 +80,7 @@ class Stage:
         self.device = device
         self.seed = seed
         self.failure: Exception | None = None
-        self.is_cut_short = False
+        self.has_failed = False
         """Whether this stage or an earlier one has failed."""
         self._audits = audit
         self._index = -1
@@ -112,7 +112,7 @@ class Stage:
     def forward(self, received: Crossing | None) -> Crossing:
         self._index += 1
         if self.failure or (received and received.notes is None):
-            self.is_cut_short = True
+            self.has_failed = True
             return Crossing()
         audit = Audit() if self._audits and self._index == 0 and not self.plan.dims.is_last_stage else None
         self._pass = current = _Pass(self, self._index, received, audit)
@@ -144,7 +144,7 @@ class Stage:
             finally:
                 self._pass = None
 
-        if not self.failure and not self.is_cut_short:
+        if not self.failure and not self.has_failed:
             rng.reseed(self.device, self.seed, 0)
             self.step.conclude(route, self.plan.dims.is_last_stage)
 
@@ -244,7 +244,7 @@ class _Pass:
                 if not self.plan.dims.is_last_stage:
                     scope.enter_context(call.noting_hooks(module))
                 if self.audit:
-                    scope.enter_context(self.audit.watching(module, call))
+                    scope.enter_context(self.audit.recording(module, call))
                 result = forward(*args, **kwargs)
         finally:
             self.is_inside_layer = False
@@ -270,7 +270,7 @@ class _Pass:
 
     def _refuse_checkpoint(self, module: nn.Module) -> NoReturn:
         raise PipelineError(
-            f"{self.plan.names[module]} is called inside a checkpoint at a cut of the pipeline, which would lose the "
+            f"{self.plan.names[module]} is called inside a checkpoint at a stage boundary, which would lose the "
             "gradient there. Use the strategy's activation_checkpointing instead."
         )
 

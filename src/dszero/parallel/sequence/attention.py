@@ -12,7 +12,7 @@ from torch import nn
 from dszero.errors import ConfigError
 from dszero.utils.patching import replaced, replaced_item
 
-WHOLE_LENGTH = "dszero_whole_length"
+FULL_LENGTH = "dszero_whole_length"
 """Keyword argument that carries the full sequence length. Unlike dszero's state, it is still there in recomputation."""
 
 
@@ -32,7 +32,7 @@ class Attention:
             yield
 
     def _attend(self, core: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.pop(WHOLE_LENGTH, None) is None:
+        if kwargs.pop(FULL_LENGTH, None) is None:
             return core(module, *args, **kwargs)
         query, key, value, *rest = args
         mask = rest[0] if rest else kwargs.pop("attention_mask", None)

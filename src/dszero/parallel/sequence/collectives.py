@@ -16,23 +16,23 @@ from dszero.state.gradients import once_differentiable
 aten = torch.ops.aten
 
 
-def own_part(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+def local_chunk(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
     return whole.chunk(group.size(), 1)[group.rank()].contiguous()
 
 
-def entering(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Shards like `own_part`, but gives each rank the true full gradient, which the user may ask for."""
-    return _Enter.apply(whole, group)
+def scattered(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Shards like `local_chunk`, but gives each rank the true full gradient, which the user may ask for."""
+    return _Scatter.apply(whole, group)
 
 
-def joined(part: Tensor, group: dist.ProcessGroup, on_demand: bool = False) -> Tensor:
+def all_gathered(part: Tensor, group: dist.ProcessGroup, on_demand: bool = False) -> Tensor:
     """All-gathers the shards. With `on_demand` that waits until the values are used, which all ranks must then do."""
-    return once_differentiable(_Join.apply(part, group, on_demand), "parallel.sequence")
+    return once_differentiable(_AllGather.apply(part, group, on_demand), "parallel.sequence")
 
 
-def unjoined(whole: Tensor) -> Tensor | None:
+def ungathered(whole: Tensor) -> Tensor | None:
     """Returns the local shard of an on-demand tensor not yet all-gathered, or None. `summed` must follow it."""
-    return _Unjoin.apply(whole) if _is_apart(whole) else None
+    return _Ungather.apply(whole) if _is_ungathered(whole) else None
 
 
 def summed(value: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -91,22 +91,22 @@ class _OnDemand(Tensor):
         return f"Tensor of shape {tuple(self.shape)}, which its ranks will join when it is used"
 
 
-def _is_apart(tensor: Tensor) -> bool:
+def _is_ungathered(tensor: Tensor) -> bool:
     return isinstance(tensor, _OnDemand) and not tensor.whole
 
 
-class _Enter(torch.autograd.Function):
+class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
-        return own_part(whole, group).clone()
+        return local_chunk(whole, group).clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _gather(gradient / ctx.group.size(), ctx.group), None
 
 
-class _Join(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: dist.ProcessGroup, on_demand: bool) -> Tensor:
         ctx.group = group
@@ -115,14 +115,14 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Tensor, None, None]:
         group = ctx.group
-        if _is_apart(gradient):  # The loss's gradient is the same on all ranks, so scaling replaces the sum.
+        if _is_ungathered(gradient):  # The loss's gradient is the same on all ranks, so scaling replaces the sum.
             return gradient.part * group.size(), None, None
         parts = torch.stack(gradient.chunk(group.size(), 1))
         dist.all_to_all_single(received := torch.empty_like(parts), parts, group=group)
         return received.sum(0), None, None
 
 
-class _Unjoin(torch.autograd.Function):
+class _Ungather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: _OnDemand) -> Tensor:
         ctx.group = whole.group

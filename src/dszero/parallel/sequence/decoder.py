@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from dszero.distributed.dims import ParallelDims
 from dszero.errors import ConfigError, StepError
 from dszero.parallel.sequence import collectives
-from dszero.parallel.sequence.attention import WHOLE_LENGTH, Attention
+from dszero.parallel.sequence.attention import FULL_LENGTH, Attention
 from dszero.utils.modules import decoder_blocks, outermost
 from dszero.utils.patching import OwnHook, method_wrapped, replaced
 
@@ -87,10 +87,12 @@ class SplitDecoder:
                     scope.enter_context(method_wrapped(model, name, wrapper))
             for block in self._blocks:
                 scope.enter_context(block.register_forward_pre_hook(OwnHook(self._split_block_input), with_kwargs=True))
-            scope.enter_context(self._blocks[-1].register_forward_hook(OwnHook(self._join_blocks), with_kwargs=True))
+            scope.enter_context(
+                self._blocks[-1].register_forward_hook(OwnHook(self._gather_block_output), with_kwargs=True)
+            )
             if head is not None:
                 scope.enter_context(head.register_forward_pre_hook(OwnHook(self._split_head_input)))
-                scope.enter_context(head.register_forward_hook(OwnHook(self._join_logits)))
+                scope.enter_context(head.register_forward_hook(OwnHook(self._gather_logits)))
                 if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
                     loss = _Loss(self._loss, model.loss_function)
                     scope.enter_context(replaced(model, "_loss_function", loss))
@@ -113,7 +115,7 @@ class SplitDecoder:
         self._has_labels = given.get("labels") is not None
         calls = self._attention.calls
         try:
-            output = forward(*args, **{**kwargs, "use_cache": False, WHOLE_LENGTH: self._length})
+            output = forward(*args, **{**kwargs, "use_cache": False, FULL_LENGTH: self._length})
         except RuntimeError as error:
             if isinstance(error, torch.OutOfMemoryError) or not _OF_SHAPES.search(str(error)):
                 raise
@@ -153,10 +155,10 @@ class SplitDecoder:
 
     def _split_block_input(self, _: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         def cut(tensor: Tensor) -> Tensor:
-            is_whole = tensor.ndim > 1 and tensor.shape[1] == kwargs[WHOLE_LENGTH]
-            return collectives.entering(tensor, self._group) if is_whole else tensor
+            is_whole = tensor.ndim > 1 and tensor.shape[1] == kwargs[FULL_LENGTH]
+            return collectives.scattered(tensor, self._group) if is_whole else tensor
 
-        if WHOLE_LENGTH not in kwargs:
+        if FULL_LENGTH not in kwargs:
             return None
         by_token = {
             key: kwargs[key] for key in ("hidden_states", "position_ids", "position_embeddings") if key in kwargs
@@ -164,25 +166,25 @@ class SplitDecoder:
         first, by_token = tree_map_only(Tensor, cut, (args[:1], by_token))
         return (*first, *args[1:]), kwargs | by_token
 
-    def _join_blocks(self, _: nn.Module, __: Any, kwargs: dict[str, Any], output: Any) -> Any:
-        if WHOLE_LENGTH not in kwargs:
+    def _gather_block_output(self, _: nn.Module, __: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        if FULL_LENGTH not in kwargs:
             return None
         if isinstance(output, Tensor):
-            return collectives.joined(output, self._group)
-        return (collectives.joined(output[0], self._group), *output[1:])
+            return collectives.all_gathered(output, self._group)
+        return (collectives.all_gathered(output[0], self._group), *output[1:])
 
     def _split_head_input(self, _: nn.Module, args: Any) -> Any:
         self._splits_head = self._has_labels and args[0].ndim == 3 and args[0].shape[1] == self._length
-        return (collectives.own_part(args[0], self._group), *args[1:]) if self._splits_head else None
+        return (collectives.local_chunk(args[0], self._group), *args[1:]) if self._splits_head else None
 
-    def _join_logits(self, _: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
-        return collectives.joined(logits, self._group, on_demand=True) if self._splits_head else None
+    def _gather_logits(self, _: nn.Module, __: Any, logits: Tensor) -> Tensor | None:
+        return collectives.all_gathered(logits, self._group, on_demand=True) if self._splits_head else None
 
     def _loss(
         self, original: Callable[..., Tensor], logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
         """Computes the full batch's loss by all-reducing each rank's sum over its own tokens."""
-        part = collectives.unjoined(logits)
+        part = collectives.ungathered(logits)
         if part is None:
             return original(logits, labels, *args, **kwargs)
         ignored = kwargs.get("ignore_index", _IGNORED)
@@ -190,7 +192,7 @@ class SplitDecoder:
         shifted = F.pad(labels[:, 1:], (0, 1), value=ignored) if shifted is None else shifted.view(logits.shape[:2])
         if kwargs.get("num_items_in_batch") is None:
             kwargs["num_items_in_batch"] = (shifted != ignored).sum()
-        kwargs["shift_labels"] = collectives.own_part(shifted, self._group)
+        kwargs["shift_labels"] = collectives.local_chunk(shifted, self._group)
         return collectives.summed(original(part, None, *args, **kwargs), self._group)
 
 

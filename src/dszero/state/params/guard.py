@@ -32,16 +32,16 @@ def is_guarded(param: Any) -> bool:
     return hasattr(param, "unguarded_class")
 
 
-def guard(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
+def guard(param: Any, sharded_weight: Callable[[Any], ShardedTensor]) -> None:
     """Guards a ZeRO-3 parameter. Its class then follows `ds_status`, so the guard is free while it is all-gathered."""
-    param.__class__ = _classes(param.__class__, slices)[0]
+    param.__class__ = _classes(param.__class__, sharded_weight)[0]
     param.ds_status = param.ds_status
 
 
-def guard_as_sharded(param: Any, slices: Callable[[Any], ShardedTensor]) -> None:
+def guard_as_sharded(param: Any, sharded_weight: Callable[[Any], ShardedTensor]) -> None:
     """Guards a parameter that ZeRO-3 has not partitioned, and that therefore has no `ds_status`."""
     unguard(param)
-    param.__class__ = _classes(param.__class__, slices)[1]
+    param.__class__ = _classes(param.__class__, sharded_weight)[1]
 
 
 def unguard(param: Any) -> None:
@@ -49,7 +49,7 @@ def unguard(param: Any) -> None:
 
 
 @functools.cache
-def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, type]:
+def _classes(base: Any, sharded_weight: Callable[[Any], ShardedTensor]) -> tuple[type, type]:
     class Gathered(base):
         unguarded_class = base
 
@@ -66,7 +66,7 @@ def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, t
 
         def _set_data(self, value: Tensor) -> None:
             if torch._C._is_torch_function_enabled():
-                _replace_data(self, self, value.data, slices)
+                _replace_data(self, self, value.data, sharded_weight)
             else:
                 _DATA.__set__(self, value)
 
@@ -83,19 +83,19 @@ def _classes(base: Any, slices: Callable[[Any], ShardedTensor]) -> tuple[type, t
         @classmethod
         def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             with unguarded():
-                return _for_the_user(func, args, kwargs or {}, cls, slices)
+                return _for_the_user(func, args, kwargs or {}, cls, sharded_weight)
 
         def __deepcopy__(self, memo: Any) -> None:
             refuse("deepcopy")
 
         def __repr__(self) -> str:
-            return f"Parameter of {slices(self)}"
+            return f"Parameter of {sharded_weight(self)}"
 
     return Gathered, Sharded
 
 
 def _for_the_user(
-    func: Any, args: Any, kwargs: Any, sharded_class: type, slices: Callable[[Any], ShardedTensor]
+    func: Any, args: Any, kwargs: Any, sharded_class: type, sharded_weight: Callable[[Any], ShardedTensor]
 ) -> Any:
     is_attribute = func.__name__ in ("__get__", "__set__")
     name = getattr(func.__self__, "__name__", "") if is_attribute else func.__name__
@@ -116,11 +116,11 @@ def _for_the_user(
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
         if follows_gradient and param.requires_grad and torch.is_grad_enabled():
             refuse(name)
-        return record_of(param).for_user(slices(param))
+        return record_of(param).for_user(sharded_weight(param))
 
     given, kwargs = tree_map_only(sharded_class, sliced, (args, kwargs))
     if func.__name__ == "__set__" and name == "data":
-        return _replace_data(args[0], given[0], given[1], slices)
+        return _replace_data(args[0], given[0], given[1], sharded_weight)
     if func.__name__ == "__set__" and isinstance(given[0], ShardedTensor):
         return given[0].copy_(given[1])
     return func(*given, **kwargs)
@@ -129,10 +129,10 @@ def _for_the_user(
 @torch.inference_mode(False)
 @torch.no_grad()
 @runs_unguarded
-def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[Any], ShardedTensor]) -> None:
+def _replace_data(param: Any, target: Tensor, value: Tensor, sharded_weight: Callable[[Any], ShardedTensor]) -> None:
     """Implements `param.data = value`. The engine owns the shard's memory, so existing aliases move to a copy."""
     require_same_form(target, value)
-    shard = slices(param)
+    shard = sharded_weight(param)
     storage = shard.local
     earlier = shard.local.clone()
     record = record_of(param)
@@ -145,7 +145,7 @@ def _replace_data(param: Any, target: Tensor, value: Tensor, slices: Callable[[A
             alias.aliases = None
     if not isinstance(target, ShardedTensor):
         _DATA.__set__(param, full_tensor(value).to(param.device))
-        slices(param)  # Writes the edit back to the shard.
+        sharded_weight(param)  # Writes the edit back to the shard.
         return
     storage.copy_(local_shard(value, shard.split))
     if isinstance(value, ShardedTensor) and (value.split, value.device) == (shard.split, shard.device):

@@ -35,7 +35,7 @@ def _update_guard(param: Any) -> None:
     elif is_gathered(param):
         guard.unguard(param)
     else:
-        guard.guard_as_sharded(param, slices)
+        guard.guard_as_sharded(param, sharded_weight)
 
 
 def _shard_of(param: Any, value: Tensor) -> Tensor:
@@ -49,9 +49,9 @@ def _wrapped(param: Any, shard: Tensor) -> ShardedTensor:
 
 
 @runs_unguarded
-def slices(param: Any) -> ShardedTensor:
+def sharded_weight(param: Any) -> ShardedTensor:
     if zero3.is_partitioned(param):
-        return zero3.slices(param)
+        return zero3.sharded_weight(param)
     record = record_of(param)
     shard = param.data if record.set_aside is None else record.set_aside
     return record.as_sharded(shard.view(-1), record.spec.without_zero)
@@ -61,7 +61,7 @@ def storages(param: Any) -> list[Tensor]:
     if is_gathered(param):
         return [param.data]
     copy = zero3.gathered_copy(param) if zero3.is_partitioned(param) else None
-    return [slices(param), *([] if copy is None else [_wrapped(param, copy)])]
+    return [sharded_weight(param), *([] if copy is None else [_wrapped(param, copy)])]
 
 
 def is_gathered(param: Any) -> bool:
@@ -74,7 +74,7 @@ def is_gathered(param: Any) -> bool:
 def all_gather(param: Any, holder: Hashable) -> None:
     record = record_of(param)
     if not record.holders:
-        value = full_tensor(slices(param)).to(param.device)
+        value = full_tensor(sharded_weight(param)).to(param.device)
         if zero3.is_partitioned(param):  # Keeps the engine from releasing it.
             zero3.all_gather(param, __name__)
         record.set_aside = param.data
@@ -108,12 +108,12 @@ def unshard(param: Any) -> None:
         zero3.unshard(param)
     else:
         guard.unguard(param)
-        param.data = full_tensor(slices(param)).cpu()
+        param.data = full_tensor(sharded_weight(param)).cpu()
         drop_record(param)
 
 
 def for_state_dict(param: Any) -> Tensor | None:
-    return None if is_gathered(param) else record_of(param).for_user(slices(param))
+    return None if is_gathered(param) else record_of(param).for_user(sharded_weight(param))
 
 
 def before_load(param: Any, value: Tensor) -> Tensor:

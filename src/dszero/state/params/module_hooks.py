@@ -1,14 +1,14 @@
 """Makes `state_dict`, `load_state_dict` and `to` work on a module with sharded parameters."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from dszero.state.params.owners import Owner, owner_of
 from dszero.state.params.record import record_of
-from dszero.state.unguarded import unguarded
+from dszero.state.unguarded import guarded, unguarded
 
 
 def install(root: nn.Module) -> None:
@@ -43,10 +43,15 @@ def _sharded(module: nn.Module) -> Iterator[tuple[str, Tensor, Owner]]:
             yield name, param, owner
 
 
-def _apply_to_storage(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+def _apply_to_storage(module: nn.Module, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
     """Makes `module.to(...)` and similar methods convert this rank's shards."""
+
+    def convert(tensor: Tensor) -> Tensor:
+        with unguarded() if owner_of(tensor) else guarded():  # The user's own tensor subclasses keep their behaviour.
+            return fn(tensor)
+
     with unguarded():
-        return type(module)._apply(module, *args, **kwargs)
+        return type(module)._apply(module, convert, *args, **kwargs)
 
 
 def _before_save(module: nn.Module, *_: Any) -> None:

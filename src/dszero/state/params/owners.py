@@ -14,7 +14,7 @@ from dszero.state.unguarded import runs_unguarded
 class Owner(Protocol):
     """The interface that the modules `zero3`, `model_parallel` and `pipeline_stage` implement."""
 
-    def slices(self, param: Any) -> ShardedTensor:
+    def sharded_weight(self, param: Any) -> ShardedTensor:
         """Returns the weight as a `ShardedTensor` that aliases this rank's storage."""
 
     def storages(self, param: Any) -> list[Tensor]:
@@ -65,11 +65,11 @@ def is_complete(module: nn.Module) -> bool:
 @runs_unguarded
 def stored(param: Tensor) -> Tensor:
     """Returns the part of the weight that this rank has in memory."""
-    return zero3.slices(param) if zero3.is_partitioned(param) and not zero3.is_gathered(param) else param.data
+    return zero3.sharded_weight(param) if zero3.is_partitioned(param) and not zero3.is_gathered(param) else param.data
 
 
 def follow_storage(module: nn.Module) -> None:
     """Updates the cached `ShardedTensor`s after an engine has moved the shards, so that the old memory is freed."""
     for param in module.parameters():
         if (owner := owner_of(param)) and record_of(param).sharded is not None:
-            owner.slices(param)
+            owner.sharded_weight(param)

@@ -40,7 +40,7 @@ def place(param: Any) -> None:
         param.data = param.data.contiguous()
     else:
         param.data = param.new_empty(0)
-        guard.guard_as_sharded(param, slices)
+        guard.guard_as_sharded(param, sharded_weight)
 
 
 @runs_unguarded
@@ -52,7 +52,7 @@ def _storage_on(param: Any, stage: int) -> Tensor:
     return param.data.view(-1)
 
 
-def slices(param: Any) -> ShardedTensor:
+def sharded_weight(param: Any) -> ShardedTensor:
     record = record_of(param)
     first = record.spec.stages[0]
     return record.as_sharded(_storage_on(param, first), record.spec.on_stage(first))
@@ -72,7 +72,7 @@ def is_gathered(param: Any) -> bool:
 @torch.inference_mode(False)
 def all_gather(param: Any, holder: Hashable) -> None:
     if not is_gathered(param):
-        value = full_tensor(slices(param))
+        value = full_tensor(sharded_weight(param))
         if not is_local(param):
             guard.unguard(param)
             param.data = value.to(param.device)
@@ -93,14 +93,14 @@ def unshard(param: Any) -> None:
 
 
 def for_state_dict(param: Any) -> Tensor | None:
-    return None if is_gathered(param) else record_of(param).for_user(slices(param))
+    return None if is_gathered(param) else record_of(param).for_user(sharded_weight(param))
 
 
 def before_load(param: Any, value: Tensor) -> Tensor:
     value = full_tensor(value)
     if is_local(param) or is_gathered(param) or value.shape != shape_of(param):
         return value
-    return slices(param)  # The shard is empty on this rank, so nothing is read.
+    return sharded_weight(param)  # The shard is empty on this rank, so nothing is read.
 
 
 def after_load(param: Any) -> None:

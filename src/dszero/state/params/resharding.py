@@ -21,19 +21,21 @@ def reshard(
 
     `synchronize` makes a full parameter equal on all ranks before it is sharded.
     """
-    for param in dict.fromkeys([*specs, *module.parameters()]):
-        if zero3.is_partitioned(param):
-            zero3.adopt(param)  # The user's own `zero.Init` may have partitioned it.
-        spec = specs.get(param)
-        if _layout(spec_of(param)) == _layout(spec) and (keep_zero3 or not zero3.is_partitioned(param)):
-            continue
-        if owner := owner_of(param):
-            owner.unshard(param)
-        drop_record(param)
-        if spec is not None:
-            synchronize(param)
-            _place(param, spec)
-    module_hooks.install(module)
+    try:
+        for param in dict.fromkeys([*specs, *module.parameters()]):
+            if zero3.is_partitioned(param):
+                zero3.adopt(param)  # The user's own `zero.Init` may have partitioned it.
+            spec = specs.get(param)
+            if _layout(spec_of(param)) == _layout(spec) and (keep_zero3 or not zero3.is_partitioned(param)):
+                continue
+            if owner := owner_of(param):
+                owner.unshard(param)
+            drop_record(param)
+            if spec is not None:
+                synchronize(param)
+                _place(param, spec)
+    finally:  # After a failure, the front end's teardown still moves the module.
+        module_hooks.install(module)
 
 
 def unshard(module: nn.Module) -> None:

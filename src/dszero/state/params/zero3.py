@@ -43,7 +43,7 @@ def is_gathered(param: Any) -> bool:
     return any(not isinstance(user, int) for user in param.ds_active_sub_modules)
 
 
-def slices(param: Any) -> ShardedTensor:
+def sharded_weight(param: Any) -> ShardedTensor:
     keep_edits(param)
     record = adopt(param)
     split = record.spec.with_zero3
@@ -52,10 +52,14 @@ def slices(param: Any) -> ShardedTensor:
 
 
 def _for_edits(param: Any) -> ShardedTensor:
-    """Like `slices`, but prefers a model-parallel shard's all-gathered copy, which is guarded and written back."""
+    """Returns the storage for the user's edits: a model-parallel shard's all-gathered copy, if the engine has one."""
     record = record_of(param)
     copy = gathered_copy(param) if record.holds_model_shard else None
-    return slices(param) if copy is None else ShardedTensor(copy.view(-1), record.spec.without_zero, record.spec.shape)
+    return (
+        sharded_weight(param)
+        if copy is None
+        else ShardedTensor(copy.view(-1), record.spec.without_zero, record.spec.shape)
+    )
 
 
 @runs_unguarded
@@ -68,7 +72,7 @@ def gathered_copy(param: Any) -> Tensor | None:
 
 def storages(param: Any) -> list[Tensor]:
     copy = gathered_copy(param)
-    return [slices(param)] if copy is None else [slices(param), copy]
+    return [sharded_weight(param)] if copy is None else [sharded_weight(param), copy]
 
 
 def all_gather(param: Any, holder: Hashable) -> None:
@@ -131,7 +135,7 @@ def _all_gather_outside_functorch(param: Any, gather: Callable[..., Any], *args:
 
 
 def unshard(param: Any) -> None:
-    value = full_tensor(slices(param))
+    value = full_tensor(sharded_weight(param))
     guard.unguard(param)
     param.data = value.to("cpu", param.dtype)
     for name in [name for name in vars(param) if name.startswith("ds_") or name in _METHODS_OF_ZERO3]:
@@ -141,7 +145,7 @@ def unshard(param: Any) -> None:
 
 def for_state_dict(param: Any) -> Tensor:
     copy = gathered_copy(param)
-    return adopt(param).for_user(slices(param)) if copy is None else copy
+    return adopt(param).for_user(sharded_weight(param)) if copy is None else copy
 
 
 def before_load(param: Any, value: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class Layout(ABC):
         """Takes the existing gradients, and returns the parameters whose gradient the engine accumulates in place."""
         return ()
 
-    def before_exchange(self) -> None:  # noqa: B027
+    def before_token_dispatch(self) -> None:  # noqa: B027
         """Runs on all ranks during backward, just before an expert-parallel token dispatch."""
 
     def has_gradient(self, param: Tensor) -> bool:

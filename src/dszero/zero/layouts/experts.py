@@ -54,8 +54,8 @@ class ExpertLayout(Layout):
         return self.inner.before_backward(held)
 
     @override
-    def before_exchange(self) -> None:
-        self.inner.before_exchange()
+    def before_token_dispatch(self) -> None:
+        self.inner.before_token_dispatch()
 
     @override
     def after_backward(self) -> None:

@@ -35,7 +35,7 @@ class PipelineLayout(Layout):
         own = {index: inner.shards[param].split for index, param in enumerate(params) if param in inner.shards}
         splits = {index: split for each in ranks.all_gather_object(own) for index, split in each.items()}
         for index, param in enumerate(params):
-            self.shards[param] = self._shard(param, splits[index] or pipeline_stage.slices(param).split)
+            self.shards[param] = self._shard(param, splits[index] or pipeline_stage.sharded_weight(param).split)
         tied = {param: record_of(param).spec.stages for param in params if len(record_of(param).spec.stages) > 1}
         groups = {param: dims.group_of_stages(stages) for param, stages in tied.items()}
         self._ties: dict[Tensor, dist.ProcessGroup] = {
@@ -80,7 +80,7 @@ class PipelineLayout(Layout):
         self.inner.follow_edits()
         for param, own in self.inner.shards.items():
             if own.master is param and param in self.shards:  # `p.data = ...` may have given it other storage.
-                self.shards[param] = self._shard(param, pipeline_stage.slices(param).split)
+                self.shards[param] = self._shard(param, pipeline_stage.sharded_weight(param).split)
 
     @override
     def step(self, state_of: StateOf) -> None:

@@ -94,7 +94,7 @@ class Stage12Layout(Layout):
 
     @override
     @runs_unguarded
-    def before_exchange(self) -> None:
+    def before_token_dispatch(self) -> None:
         if self._ordering and not self.zero._coalesce_grad_reduction:
             self._ordering.pace()
 

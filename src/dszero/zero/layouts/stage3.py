@@ -59,19 +59,21 @@ def partition(
     group = mpu.get_data_parallel_group() if mpu else dist.group.WORLD
     init = deepspeed.zero.Init(config_dict_or_path=config, data_parallel_group=group, mpu=mpu)
     param: Any
-    for param in module.parameters():
-        if not zero3.is_partitioned(param) and param.numel():
-            synchronize(param)
-            guard.unguard(param)
-            param.data = param.data.contiguous()
-            mark_for_partitioning(param)
-            init._convert_to_zero_parameters([param])
-        if zero3.is_partitioned(param):
-            param.ds_tensor.data = param.ds_tensor.data.to("cpu" if is_offloaded else device, param.dtype)
-            param.data = param.data.to(device)
-            param.ds_persist = False  # An earlier engine may have set it.
-            zero3.adopt(param).is_offloaded = is_offloaded
-    module_hooks.install(module)
+    try:
+        for param in module.parameters():
+            if not zero3.is_partitioned(param) and param.numel():
+                synchronize(param)
+                guard.unguard(param)
+                param.data = param.data.contiguous()
+                mark_for_partitioning(param)
+                init._convert_to_zero_parameters([param])
+            if zero3.is_partitioned(param):
+                param.ds_tensor.data = param.ds_tensor.data.to("cpu" if is_offloaded else device, param.dtype)
+                param.data = param.data.to(device)
+                param.ds_persist = False  # An earlier engine may have set it.
+                zero3.adopt(param).is_offloaded = is_offloaded
+    finally:  # After a failure, the front end's teardown still moves the module.
+        module_hooks.install(module)
 
 
 class Stage3Layout(Layout):

@@ -10,7 +10,7 @@ from dszero.state.optimizer_state import State
 from dszero.zero.native import BuildError, load_op
 
 
-def why_not(optimizer: Optimizer, device: torch.device) -> str | None:
+def why_unsuitable(optimizer: Optimizer, device: torch.device) -> str | None:
     """Returns the reason not to step `optimizer` with `DeepSpeedCPUAdam`, or None if there is none."""
     if type(optimizer) not in (Adam, AdamW):
         return "DeepSpeedCPUAdam stands in only for torch's own Adam and AdamW"

@@ -122,10 +122,10 @@ class OffloadedStage3Layout(Stage3Layout):
 
     def _after_sub_group(self, index: int, _: Any) -> None:
         if self.swap is not None:
-            self._loans.pop(index).give_back(changed=True)
+            self._loans.pop(index).release(changed=True)
             for tensor in (tensor for param in self.zero.fp16_groups[index] for tensor in self._on_disk(param)):
                 self.swap.adopt(tensor)
-            self.swap.let_go([self.zero.fp16_partitioned_groups_flat[index]])
+            self.swap.drop_pages([self.zero.fp16_partitioned_groups_flat[index]])
 
     @override
     def step(self, state_of: StateOf) -> None:
@@ -134,7 +134,7 @@ class OffloadedStage3Layout(Stage3Layout):
             super().step(state_of)
         finally:
             while self._loans:
-                self._loans.popitem()[1].give_back(changed=False)
+                self._loans.popitem()[1].release(changed=False)
             if self.swap is not None:
                 self.swap.reads.wait()
                 self.swap.writes.wait()

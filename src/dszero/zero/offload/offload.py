@@ -92,7 +92,9 @@ class Offload:
         """Decides which optimizers run as `DeepSpeedCPUAdam`. Every rank must call this."""
         for optimizer in optimizers if self._steps_on_host else ():
             if optimizer not in self._uses_host_adam:
-                reason = next(filter(None, ranks.all_gather_object(host_adam.why_not(optimizer, self._device))), None)
+                reason = next(
+                    filter(None, ranks.all_gather_object(host_adam.why_unsuitable(optimizer, self._device))), None
+                )
                 how = f"as it is: {reason}" if reason else "as DeepSpeedCPUAdam"
                 rank_zero_info(f"dszero: {type(optimizer).__name__} runs on the host {how}")
                 self._uses_host_adam[optimizer] = reason is None
@@ -112,7 +114,7 @@ class Offload:
 
 def _master_in_a_file(swap: Swap, weights: Tensor, _: Any) -> Tensor:
     master = swap.empty(weights.numel(), torch.float32).copy_(weights)
-    swap.let_go([master, weights])
+    swap.drop_pages([master, weights])
     return master.detach()
 
 

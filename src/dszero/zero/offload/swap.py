@@ -65,12 +65,12 @@ class Swap:
         """Moves a tensor that owns its storage into a swap file."""
         if tensor.nbytes >= SMALLEST_BYTES and self.file_of(tensor) is None:
             tensor.data = self.empty(tensor.numel(), tensor.dtype).view(tensor.shape).copy_(tensor)
-            self.let_go([tensor])
+            self.drop_pages([tensor])
 
     def file_of(self, tensor: Tensor) -> _File | None:
         return self._files.get(tensor.untyped_storage().data_ptr())
 
-    def let_go(self, tensors: Iterable[Tensor]) -> None:
+    def drop_pages(self, tensors: Iterable[Tensor]) -> None:
         """Evicts the pages of `tensors` from this process's memory. The data stays in the files."""
         for file in {id(file): file for file in map(self.file_of, tensors) if file is not None}.values():
             file.madvise(mmap.MADV_DONTNEED)
@@ -110,7 +110,7 @@ class Loan:
                 first = int(view.storage_offset()) * view.element_size() - start
                 view.data = buffer[first : first + view.nbytes].view(view.dtype).view(view.shape)
 
-    def give_back(self, changed: bool) -> None:
+    def release(self, changed: bool) -> None:
         """Points the tensors back at their files. If `changed`, those are current only after `swap.writes.wait()`."""
         if changed:
             self._swap.writes.wait()  # Limits pending writes to one loan's buffers.

@@ -62,7 +62,7 @@ def _update(engine: Engine, optimizer: Optimizer, kwargs: dict[str, Any]) -> dic
         # A parameter that is its own master is left to the optimizer's own step.
         if param.grad is not None and shard.master is not param:
             gradients[param] = engine.shard_of(param, param.grad)
-            hidden[param] = param.grad if engine.view.keeps_gradients_whole else shard.wrap(gradients[param])
+            hidden[param] = param.grad if engine.view.all_gathers_gradients else shard.wrap(gradients[param])
             set_gradient(param, None)
     if any(map(owners.is_gathered, gradients)):
         raise ShardError("An optimizer cannot step inside `dszero.gathered`. Leave the block first.")

@@ -1,20 +1,26 @@
 """Makes `optimizer.step()` step the shards, whoever calls it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 from torch.optim import Optimizer
 
 from dszero.state.gradients import parameters_of
-from dszero.state.view import view_of
+from dszero.state.view import ShardView, view_of
 from dszero.zero.engine import engine_of
 from dszero.zero.optim.elementwise import step_elementwise
 from dszero.zero.optim.replicated import step_replicated
 
 
-def route_step(optimizer: Optimizer) -> None:
+def attach_optimizers(view: ShardView, optimizers: Sequence[Optimizer]) -> None:
+    view.optimizers = optimizers
+    for optimizer in optimizers:
+        _route_step(optimizer)
+
+
+def _route_step(optimizer: Optimizer) -> None:
     """Wraps the optimizer's `step`, as an LR scheduler does. The wrapper has no effect while no engine is running."""
     original = optimizer.step
     if getattr(original, "routed_by_dszero", False):

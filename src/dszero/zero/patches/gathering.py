@@ -59,6 +59,9 @@ class Gathering:
         from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3 as Linear
 
         yield replaced(Linear, "backward", staticmethod(runs_unguarded(Linear.backward)))
+        coordinator = self._gatherer.get_param_coordinator()
+        for name in ("reset_step", "release_and_reset_all"):  # Both complete the prefetches that are still in flight.
+            yield replaced(coordinator, name, runs_unguarded(getattr(coordinator, name)))
 
     @patch
     def forward_under_functorch(self) -> Changes:
