@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
 import torch
+from torch.distributed import distributed_c10d as c10d
 from torch.utils.data import DataLoader
 
 import dszero
@@ -55,6 +57,9 @@ class Faulty(Net):
 
 if fault == "before" and is_culprit:
     go_wrong()
+# On a busy machine, the other rank's imports alone can outlast the short timeout below.
+meet = c10d.rendezvous
+c10d.rendezvous = lambda *args, timeout: meet(*args, timeout=timedelta(minutes=2))
 strategy = dszero.DSZeroStrategy(stage=3, timeout=15 if fault in ("stuck", "frozen") else None)
 saver = L.pytorch.callbacks.ModelCheckpoint(".", save_on_exception=fault == "saving")
 flags = {**QUIET, "enable_checkpointing": True, "callbacks": [saver]}

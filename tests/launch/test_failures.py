@@ -101,6 +101,7 @@ class Overstated(Stream):
         (Stream, (0, 12), "rank 0 has 0 batches; rank 1 has no known end"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Your `IterableDataset` has `__len__` defined")
 def test_loaders_of_unequal_length_are_reported_by_rank(kind, samples, message):
     data = DataLoader(kind(samples[dist.get_rank()]), 4)
     with pytest.raises(dszero.ConfigError, match=message):

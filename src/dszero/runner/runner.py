@@ -105,15 +105,13 @@ class Runner:
 
         `gatherers` names the user's hooks that will need all-gathered gradients.
         """
-        found = [
-            *conflicts(self.settings, self.facts()),
-            *problems,
-            *checks.layout_problems(self.module, self.settings),
-        ]
+        found = list(conflicts(self.settings, self.facts()))
         if self.context.training:
-            found += self._training_problems()
             free = capacity.free_bytes(self.device) - self.footprint().growth(self.module, self.device)
             found += checks.memory_problems(self.footprint(), self.settings, free, list(gatherers))
+        found += [*problems, *checks.layout_problems(self.module, self.settings)]
+        if self.context.training:
+            found += self._training_problems()
         ranks.raise_together(found)
         ranks.raise_together(self._offload.problems(self.footprint().disk * self.local_ranks))
         parallelize(self.module, self.plan, self.context)
