@@ -84,6 +84,7 @@ def test_links_lead_to_files_and_headings():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() in (1, 2, 3), reason="The examples ask for up to 4 devices.")
+@pytest.mark.real_device
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("code", examples("python"), ids=lambda code: code[:30].partition("\n")[0])
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default `max_length`")

@@ -167,7 +167,7 @@ def test_a_background_save_is_a_snapshot_and_training_goes_on(format, tmp_path):
     stop()
     assert_close(step_and_weights(path)[1], fit(DDP, max_epochs=1))
     fit(DDP, max_epochs=1).trainer.save_checkpoint(tmp_path / "ddp.ckpt")
-    for number, state in torch.load(tmp_path / "ddp.ckpt")["optimizer_states"][0]["state"].items():
+    for number, state in torch.load(tmp_path / "ddp.ckpt", "cpu")["optimizer_states"][0]["state"].items():
         saved = dszero.read_checkpoint(path)["optimizer_states"][0]["state"][number]
         assert_close({key: value.clone() for key, value in saved.items()}, state)
 

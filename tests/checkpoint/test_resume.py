@@ -77,7 +77,7 @@ def test_a_full_checkpoint_is_the_file_that_ddp_writes(stage, tmp_path):
     for strategy in (stage, DDP):
         fit(strategy, WithBatchNorm(), callbacks=[ModelCheckpoint(tmp_path, str(strategy))])
     paths = [tmp_path / f"{strategy}.ckpt" for strategy in (stage, DDP)]
-    actual, expected = (torch.load(path, weights_only=True) for path in paths)
+    actual, expected = (torch.load(path, "cpu", weights_only=True) for path in paths)
     assert actual.keys() - expected.keys() == {"dszero"}
     assert_close(actual["state_dict"], expected["state_dict"])
     assert_close(actual["optimizer_states"][0]["state"], expected["optimizer_states"][0]["state"])
@@ -217,7 +217,7 @@ def test_checkpoint_io_plugins(stage, tmp_path):
     assert_close(fit(stage, Net(1), plugins=[Suffixing()], ckpt_path=tmp_path / "a.ckpt"), fit(DDP))
     model = fit(stage, plugins=[AsyncCheckpointIO()], callbacks=[ModelCheckpoint(tmp_path, "c")])
     dist.barrier()
-    assert_close(Net.load_from_checkpoint(tmp_path / "c.ckpt"), model, 0)
+    assert_close(Net.load_from_checkpoint(tmp_path / "c.ckpt", "cpu"), model, 0)
 
 
 @pytest.mark.ranks(1)
@@ -244,6 +244,6 @@ def test_exclude_frozen_keeps_what_trained_before_it_was_frozen(stage, precision
     expected = fit(
         stage, FreezingLater(), saving("full", exclude_frozen=True), callbacks=callbacks, precision=precision
     )
-    saved = torch.load(tmp_path / "epoch=0.ckpt")["state_dict"]
+    saved = torch.load(tmp_path / "epoch=0.ckpt", "cpu")["state_dict"]
     assert Net().state_dict().keys() - saved.keys() == {"frozen.weight", "frozen.bias"}
     assert_close(fit(5 - stage, FreezingLater(), precision=precision, ckpt_path=tmp_path / "epoch=0.ckpt"), expected)

@@ -197,7 +197,7 @@ def test_a_checkpoint_resumes_under_other_meshes_and_ddp(format, tmp_path):
 def test_a_checkpoint_without_frozen_weights_resumes_without_pieces(tmp_path):
     settings = {"checkpoint": {"exclude_frozen": True}}
     model = train(3, half_frozen(), settings=settings, callbacks=[saver := ModelCheckpoint(tmp_path)])
-    assert not any("layers.0" in name for name in torch.load(saver.best_model_path)["state_dict"])
+    assert not any("layers.0" in name for name in torch.load(saver.best_model_path, "cpu")["state_dict"])
     assert_close(train(2, half_frozen(), 1, ckpt_path=saver.best_model_path), model, 0)
 
 

@@ -127,7 +127,7 @@ def test_a_model_too_large_for_the_host_stays_sharded_and_says_so(tmp_path):
         results = model.trainer.test(model, loader(3), verbose=False)
         fit(3, model)
     expected = fit(DDP)
-    assert_close(torch.load(tmp_path / "sharded.ckpt")["state_dict"], expected)
+    assert_close(torch.load(tmp_path / "sharded.ckpt", "cpu")["state_dict"], expected)
     assert_close(results, expected.trainer.test(expected, loader(DDP), verbose=False))
     assert_close(fit(2, model), fit(DDP, fit(DDP, expected)))
 

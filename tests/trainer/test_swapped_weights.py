@@ -220,6 +220,7 @@ class Penalised(Net):
         ensemble,
     ],
 )
+@pytest.mark.real_device
 def test_more_of_torch_func(penalty):
     assert_trains_as(DDP, 3, lambda: Penalised(penalty), ALL_PARTITIONED)
 

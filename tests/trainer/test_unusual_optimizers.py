@@ -125,6 +125,7 @@ def with_buckets(params):
     return ZeroRedundancyOptimizer(params, optim.SGD, parameters_as_bucket_view=True, lr=0.1)
 
 
+@pytest.mark.real_device
 def test_an_optimizer_that_puts_the_weights_into_a_buffer_of_its_own():
     with pytest.raises(dszero.ConfigError, match="into a buffer of its own"):
         fit(2, Optimized(with_buckets))

@@ -82,6 +82,7 @@ def install():
         get_rng_state_all=lambda: [_generator.get_state()],
         set_rng_state_all=lambda states: _generator.set_state(states[0]),
         nvtx=None,
+        _initialized=True,  # Else activation checkpointing does not restore the generator.
     )
     torch.cuda.nccl.version = _returning((2, 28, 0))
     torch.autocast.__init__ = _as_on_the_cpu(torch.autocast.__init__)
