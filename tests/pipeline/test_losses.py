@@ -24,7 +24,7 @@ from tests.support.pipelines import (
     piped,
     trainer_of,
 )
-from tests.support.training import WIDTH, WORDS, assert_close
+from tests.support.training import WIDTH, WORDS, assert_close, device
 
 pytestmark = needs_a_device_a_rank
 
@@ -136,7 +136,8 @@ def test_no_number_is_read_by_its_value(most):
         actual, expected = assert_trains_as_one_device(piped(micro_batches=4), Coinciding, max_epochs=1)
     assert actual.trainer.callback_metrics["float"] == 3
     torch.testing.assert_close(actual.seen, expected.seen, atol=1e-5, rtol=1e-6)
-    assert_close(*([model.average.compute(), model.steps.compute()] for model in (actual, expected)))
+    models = [model.to(device()) for model in (actual, expected)]  # NCCL syncs a metric only on its GPU.
+    assert_close(*([model.average.compute(), model.steps.compute()] for model in models))
     assert actual.lists == expected.lists
 
 

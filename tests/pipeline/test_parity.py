@@ -56,7 +56,7 @@ def test_half_precision_is_that_of_the_engine_without_a_pipeline(stage, precisio
         assert param.dtype == expected.get_parameter(name).dtype
         goal = dszero.tensors.read(expected.get_parameter(name))
         moved = (goal - start.get_parameter(name).to(param.dtype)).norm()
-        assert (dszero.tensors.read(param) - goal).norm() <= 0.03 * moved
+        assert (dszero.tensors.read(param).to(goal) - goal).norm() <= 0.03 * moved
     assert dszero.tensors.read(actual.back.weight, "step") > 0
 
 
