@@ -75,7 +75,7 @@ class Runner:
         else:
             self.schedule = Schedule(context)
         self._loop_facts = loop_facts
-        self._offload = Offload(self.settings.offload, self.device)
+        self._offload = Offload(self.settings, self.device)
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._buffers_are_due = context.training
         self._while_evaluating = ExitStack()
@@ -106,14 +106,15 @@ class Runner:
         `gatherers` names the user's hooks that will need all-gathered gradients.
         """
         found = list(conflicts(self.settings, self.facts()))
+        footprint = self.footprint()
         if self.context.training:
-            free = capacity.free_bytes(self.device) - self.footprint().growth(self.module, self.device)
-            found += checks.memory_problems(self.footprint(), self.settings, free, list(gatherers))
+            free = capacity.free_bytes(self.device) - footprint.growth(self.module, self.device)
+            found += checks.memory_problems(footprint, self.settings, free, list(gatherers))
         found += [*problems, *checks.layout_problems(self.module, self.settings)]
         if self.context.training:
             found += self._training_problems()
         ranks.raise_together(found)
-        ranks.raise_together(self._offload.problems(self.footprint().disk * self.local_ranks))
+        ranks.raise_together(self._offload.problems(footprint.disk * self.local_ranks))
         parallelize(self.module, self.plan, self.context)
 
     def start(self) -> None:

@@ -11,6 +11,7 @@ from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
+from dszero.config.settings import Settings
 from dszero.distributed import ranks
 from dszero.state.optimizer_state import State
 from dszero.state.sharded_tensor import local
@@ -22,19 +23,18 @@ from dszero.zero.offload.adaptive import AdaptiveOffload
 from dszero.zero.offload.layouts import OffloadedStage3Layout
 from dszero.zero.offload.swap import Swap, folder_problem
 from dszero.zero.patches import offload as patches
-from dszero_configs.schema import OffloadConfig
 
 
 class Offload:
     """Manages offload. To DeepSpeed, NVMe offload looks like CPU offload, with tensors that dszero backs with files."""
 
-    def __init__(self, config: OffloadConfig, device: torch.device) -> None:
-        self._config = config
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self._config = settings.offload
         self._device = device
         self._swap: Swap | None = None
         self._uses_host_adam: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
-        self._steps_on_host = config.optimizer in ("cpu", "nvme")
-        self.is_static = self._steps_on_host or config.parameters != "none"
+        self._steps_on_host = self._config.optimizer in ("cpu", "nvme")
+        self.is_static = settings.is_offloaded
         """Whether any state is permanently off the device."""
         self.state_device = torch.device("cpu") if self._steps_on_host else device
         """The device of reduced gradients, master weights and optimizer state."""
