@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support.ranks import Ranks
+from tests.support.ranks import SECONDS_A_CALL, SECONDS_TO_BUILD, Ranks
 from tests.support.selection import chosen
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -21,7 +21,13 @@ def _pool(count, test):
     simulates = bool(test.config.getoption("simulate_cuda") or test.get_closest_marker("simulated_cuda"))
     if simulates and torch.cuda.device_count():
         pytest.skip("This machine has a true GPU.")
-    return _pools.setdefault((count, simulates), Ranks(count, simulates_cuda=simulates))
+    pool = _pools.setdefault((count, simulates), Ranks(count, simulates_cuda=simulates))
+    pool.seconds = SECONDS_TO_BUILD if _may_build(test) else SECONDS_A_CALL
+    return pool
+
+
+def _may_build(test):
+    return test.get_closest_marker("slow") or test.get_closest_marker("compiles")
 
 
 def pytest_addoption(parser):
@@ -41,6 +47,8 @@ def pytest_collection_modifyitems(config, items):
         kept += chosen(list(cases), config.getoption("cases"), name)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+    for item in filter(_may_build, kept):
+        item.add_marker(pytest.mark.timeout(SECONDS_TO_BUILD + 60, func_only=True))
     gc.freeze()
 
 

@@ -1,5 +1,8 @@
 """DeepSpeed ZeRO for PyTorch Lightning, with the results of DDP. Importing this registers `strategy="dszero"`."""
 
+import importlib
+from types import ModuleType
+
 from dszero import callbacks, tensors
 from dszero.checkpoint.reading import read_checkpoint
 from dszero.config.memory_plan import MemoryPlan
@@ -13,7 +16,7 @@ from dszero.errors import (
     RankError,
     ShardError,
 )
-from dszero.frontends.trainer import registry
+from dszero.frontends import registry
 from dszero.frontends.trainer.strategy import DSZeroStrategy
 from dszero.planning.planner import plan
 from dszero.tensors import gathered, offloaded
@@ -56,3 +59,9 @@ __all__ = [
 ]
 
 registry.register()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("fabric", "pytorch_lightning"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

@@ -19,7 +19,9 @@ import torch.distributed as dist
 from dszero.zero.runtime import import_deepspeed
 from tests.support import cuda
 
-SECONDS_A_CALL = 120
+SECONDS_A_CALL = int(os.environ.get("SECONDS_A_CALL", 120))
+SECONDS_TO_BUILD = 600
+"""For a test that may be the first to build native code, while another takes the other core."""
 _SECONDS_AFTER_A_FAILURE = 3
 
 _context = multiprocessing.get_context("forkserver")
@@ -99,7 +101,7 @@ def _serve(rank, count, folder, pipe, simulates_cuda):
     if torch.cuda.is_available():
         torch.cuda.set_device(devices(count)[rank])
     backend = "nccl" if torch.cuda.device_count() >= count else "gloo"
-    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=SECONDS_A_CALL), count, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=SECONDS_TO_BUILD), count, rank)
     if simulates_cuda:
         cuda.install(rank, count)
     import_deepspeed(devices(count)[rank])

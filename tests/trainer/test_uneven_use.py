@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dszero
-from tests.support.training import DDP, WIDTH, Net, assert_trains_as, fit
+from tests.support.training import DDP, WIDTH, Net, assert_close, assert_trains_as, fit
 
 SMALL_BUCKETS = {"reduce_bucket_size": 3000}
 
@@ -61,11 +61,81 @@ def test_stage_3_trains_as_ddp_if_all_ranks_change_together():
     assert_trains_as(DDP, 3, lambda: Routed(lambda step, _: at_random(step, 0)), batches=16, max_epochs=1)
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(("usual", "other"), [([1], [3]), ([0], [0, 3]), ([1, 3], [1]), ([1, 3], [3, 1])])
-def test_stage_3_names_them(usual, other):
-    with pytest.raises(dszero.ShardError, match=r"on some ranks only.* uses experts\.3\.0\.weight"):
-        fit(3, Routed(lambda _, rank: other if rank else usual))
+ROUTES = {
+    "another expert": lambda step, rank: [3] if rank else [1],
+    "one more": lambda step, rank: [0, 3] if rank else [0],
+    "another order": lambda step, rank: [3, 1] if rank else [1, 3],
+    "at random, after a steady start": at_random,
+    "skipped once, late": lambda step, rank: [] if (step, rank) == (6, 1) else [1, 3],
+    "added once, late": lambda step, rank: [1, 3] if (step, rank) == (6, 0) else [],
+}
+
+
+def small_buckets(**zero):
+    return {"deepspeed": {"zero_optimization": SMALL_BUCKETS | zero}}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("threshold", [0, 10**5])
+@pytest.mark.parametrize("route", ROUTES)
+def test_stage_3_trains_as_ddp(route, threshold, window):
+    settings = small_buckets(stage3_param_persistence_threshold=threshold)
+    flags = {"batches": 10, "max_epochs": 1, "accumulate_grad_batches": window}
+    assert_trains_as(DDP, 3, lambda: Routed(ROUTES[route]), settings, **flags)
+
+
+class Multimodal(Net):
+    """Skips its tower on a batch with no image, and communicates afterwards."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.losses = way, []
+        self.tower = nn.Sequential(nn.Linear(WIDTH, 1100), nn.Tanh(), nn.Linear(1100, WIDTH))
+        self.automatic_optimization = way != "manual"
+
+    def features(self, batch, batch_idx):
+        features = self.embed(batch[0])
+        if batch_idx >= 4 and batch_idx % dist.get_world_size() == self.global_rank:
+            return features
+        if self.way == "without weights":
+            return self.tower[1](features)
+        if self.way == "recomputed":
+            return checkpoint(self.tower, features, use_reentrant=False)
+        return features @ self.tower[0].weight.T[:, :WIDTH] if self.way == "past its module" else self.tower(features)
+
+    def training_step(self, batch, batch_idx):
+        features = self.features(batch, batch_idx)
+        everyones = self.all_gather(features, sync_grads=self.way == "contrastive")
+        loss = self.loss(batch) + (features * everyones.mean(0)).square().mean()
+        self.log("loss", loss, sync_dist=True)
+        if self.automatic_optimization:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        return self.optimizers().step()
+
+    def validation_step(self, batch, batch_idx):
+        self.losses.append(self.features(batch, batch_idx + 4).mean())
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("leaf", [False, True])
+@pytest.mark.parametrize("way", ["plain", "contrastive", "manual", "recomputed", "past its module", "without weights"])
+def test_stage_3_skips_a_tower_on_some_ranks(way, leaf):
+    leaves = {"leaf_module": {"name_suffixes": ["tower"]}} if leaf else {}
+    settings = small_buckets(stage3_param_persistence_threshold=0, **leaves)
+    flags = {"batches": 7, "max_epochs": 1, "validate": True}
+    oracle = 0 if way == "contrastive" else DDP  # DDP hangs: its buckets and the loss communicate in different orders.
+    actual, expected = assert_trains_as(oracle, 3, lambda: Multimodal(way), settings, **flags)
+    assert_close(actual.losses, expected.losses)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_three_ranks_take_three_ways(offload):
+    settings = {**small_buckets(), "offload": {"optimizer": offload, "parameters": offload}}
+    assert_trains_as(DDP, 3, lambda: Routed(at_random), settings, batches=11, max_epochs=1)
 
 
 class Choice(nn.ModuleList):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from dszero.callbacks.monitor import Monitor
 from dszero.errors import ConfigError
+from dszero.namespaces import LightningModule, Trainer
 
 
 class CompileMonitor(Monitor):

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from dszero import tensors
 from dszero.callbacks.monitor import Monitor, require_count
+from dszero.namespaces import LightningModule, Trainer
 
 
 @dataclass

@@ -5,11 +5,11 @@ from typing import Any
 
 import psutil
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from typing_extensions import override
 
 from dszero import tensors
 from dszero.callbacks.monitor import Monitor
+from dszero.namespaces import LightningModule, Trainer
 
 _SAMPLING_SECONDS = 0.002
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
 
 from dszero.config.keys import integer, require
+from dszero.namespaces import Callback, PortableCallback, Trainer
 
 
-class Monitor(Callback):
+class Monitor(PortableCallback):
     needs_whole_gradients = False
 
     def __init__(self, every_n_steps: int | None = None) -> None:

@@ -4,13 +4,13 @@ import logging
 import math
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from dszero import tensors
 from dszero.callbacks.monitor import Monitor, require_count
 from dszero.errors import NonFiniteError, some
+from dszero.namespaces import LightningModule, Trainer
 
 _log = logging.getLogger(__name__)
 

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from typing_extensions import override
 
 from dszero import tensors
 from dszero.callbacks.monitor import require_count
 from dszero.errors import CheckpointError, ConfigError, some
+from dszero.namespaces import LightningModule, PortableCallback, Trainer
 
 
-class ShardedEMA(Callback):
+class ShardedEMA(PortableCallback):
     """Keeps an fp32 average of the trainable parameters, and swaps it in for validation.
 
     As in torch's `AveragedModel`, the first update copies the weights. Buffers are not averaged. A checkpoint's

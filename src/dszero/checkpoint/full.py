@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import CheckpointIO
 from torch import Tensor
 from torch.utils.serialization import config as serialization
 from torch.utils.weak import WeakIdKeyDictionary
@@ -19,6 +18,7 @@ from dszero.checkpoint.storage import Location, PathLike
 from dszero.checkpoint.tree import Checkpoint
 from dszero.distributed import ranks
 from dszero.errors import CheckpointError
+from dszero.namespaces import CheckpointIO
 from dszero.state.sharded_tensor import ShardedTensor, gather_to_rank_zero
 
 _WORTH_MAPPING = 2**20
@@ -89,7 +89,9 @@ def snapshot(checkpoint: Checkpoint) -> Checkpoint:
     if ranks.rank():
         return {}
     copied = tree.once_each(checkpoint, lambda t: t if t in _gathered else t.detach().to("cpu", copy=True))
-    return copy.deepcopy(copied, {id(tensor): tensor for tensor in tree.tensors_in(copied).values()})
+    # torch pickles a tensor that has a graph, such as a metric's latest value, but refuses to copy it.
+    memo = {id(tensor): tensor.detach().clone() for tensor in tree.pickled_tensors(copied) if not tensor.is_leaf}
+    return copy.deepcopy(copied, memo | {id(tensor): tensor for tensor in tree.tensors_in(copied).values()})
 
 
 def compact(checkpoint: Checkpoint) -> Checkpoint:

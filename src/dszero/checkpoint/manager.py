@@ -6,7 +6,6 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import CheckpointIO
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,12 +13,14 @@ from torch.optim import Optimizer
 from dszero.checkpoint import frozen, full, optimizers, storage, tree
 from dszero.checkpoint.background import BackgroundSave
 from dszero.checkpoint.export import describe_pretrained
+from dszero.checkpoint.live_modules import gathered_for_pickling
 from dszero.checkpoint.reading import read_on_all_ranks
 from dszero.checkpoint.sharded_writer import Shards
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS, Checkpoint
 from dszero.distributed import ranks
 from dszero.errors import CheckpointError, some
+from dszero.namespaces import CheckpointIO
 from dszero.state.view import ShardView
 from dszero_configs.schema import CheckpointConfig
 
@@ -65,6 +66,18 @@ class Checkpoints:
     ) -> None:
         self.background.finish()
         checkpoint = {**checkpoint, OURS: {**checkpoint.get(OURS, {}), **self._additions()}}
+        self.write(checkpoint, path, plugin, options, in_background)
+
+    def write(
+        self, checkpoint: Checkpoint, path: PathLike, plugin: CheckpointIO, options: Any, in_background: bool
+    ) -> None:
+        """Writes `checkpoint` as it is, in the configured format. Every rank must call this."""
+        with gathered_for_pickling(checkpoint, self.view):
+            self._write(checkpoint, path, plugin, options, in_background)
+
+    def _write(
+        self, checkpoint: Checkpoint, path: PathLike, plugin: CheckpointIO, options: Any, in_background: bool
+    ) -> None:
         group = ranks.host_group("checkpoints")
         if self.config.format == "sharded":
             if options is not None:

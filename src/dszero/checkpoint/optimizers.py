@@ -120,3 +120,17 @@ def _owners_by_position(optimizer: Optimizer, saved: dict[str, Any]) -> dict[int
             "Restore the groups, or load the weights alone with load_from_checkpoint."
         )
     return dict(zip(_numbers(saved), parameters_of(optimizer), strict=True))
+
+
+def numbered_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str, Any]:
+    """Returns the optimizer's state dict, with master weights by position. For Fabric, whose models have no names."""
+    params = enumerate(parameters_of(optimizer))
+    masters = {number: view.masters[param].detach() for number, param in params if param in view.masters}
+    return {**optimizer.state_dict(), "master_weights": masters} if masters else optimizer.state_dict()
+
+
+def load_numbered_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
+    """Loads what `numbered_optimizer_state` returned, and returns its master weights."""
+    load_optimizer_state(view, optimizer, {key: value for key, value in saved.items() if key != "param_names"})
+    masters = saved.get("master_weights", {})
+    return {param: masters[number] for number, param in enumerate(parameters_of(optimizer)) if number in masters}

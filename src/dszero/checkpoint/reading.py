@@ -1,12 +1,11 @@
 """Opens a checkpoint of either format."""
 
+import inspect
 import socket
 import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-from lightning.pytorch.plugins import CheckpointIO
 
 from dszero.checkpoint import full, sharded_reader
 from dszero.checkpoint.checksums import ALL, Share, verify_archive
@@ -14,6 +13,7 @@ from dszero.checkpoint.storage import Location, PathLike, explained
 from dszero.checkpoint.tree import Checkpoint
 from dszero.distributed import ranks
 from dszero.errors import CheckpointError
+from dszero.namespaces import CheckpointIO
 
 
 def is_folder(path: PathLike) -> bool:
@@ -29,10 +29,12 @@ def read_checkpoint(path: PathLike, weights_only: bool | None = True, plugin: Ch
     with explained("load", path):
         if not is_folder(path):
             verify_checksums(path, plugin)
-    return _read(path, weights_only, plugin)
+    return _from_a_trainer(_read(path, weights_only, plugin), path)
 
 
-def read_on_all_ranks(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None) -> Checkpoint:
+def read_on_all_ranks(
+    path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None, of_a_trainer: bool = True
+) -> Checkpoint:
     """Verifies all of a checkpoint before reading, so a damaged one changes nothing. Every rank must call this."""
     with ranks.failing_together(), explained("load", path):
         copy = _identity(path)
@@ -40,7 +42,8 @@ def read_on_all_ranks(path: PathLike, weights_only: bool | None, plugin: Checkpo
     with ranks.failing_together():
         verify_checksums(path, plugin, Share(sharers.index(ranks.rank()), len(sharers)))
     with ranks.failing_together():
-        return _read(path, weights_only, plugin)
+        checkpoint = _read(path, weights_only, plugin)
+        return _from_a_trainer(checkpoint, path) if of_a_trainer else checkpoint
 
 
 def _identity(path: PathLike) -> tuple[Any, ...]:
@@ -69,9 +72,15 @@ def _read(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None
         if _is_sharded(path, plugin):
             checkpoint = sharded_reader.read(Location.of(path), weights_only)
         elif plugin is not None:
-            checkpoint = plugin.load_checkpoint(path, weights_only=weights_only)
+            is_current = inspect.signature(plugin.load_checkpoint).parameters.keys() - {"path", "map_location"}
+            options: dict[str, Any] = {"weights_only": weights_only} if is_current else {}  # New in Lightning 2.6.
+            checkpoint = plugin.load_checkpoint(path, **options)
         else:
             checkpoint = full.read(Location.of(path), weights_only, is_verified=True)
+    return checkpoint
+
+
+def _from_a_trainer(checkpoint: Any, path: PathLike) -> Checkpoint:
     if not isinstance(checkpoint, dict) or "pytorch-lightning_version" not in checkpoint:
         raise CheckpointError(f"Cannot load the checkpoint {path}: it was not saved by a Lightning Trainer.")
     return checkpoint

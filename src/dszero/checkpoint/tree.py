@@ -1,7 +1,10 @@
 """Utilities that traverse the tensors in a checkpoint's nested containers."""
 
 import copy
+import io
+import pickle
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -92,3 +95,23 @@ def matching(own: dict[Place, T], wanted: Iterable[Place]) -> dict[Place, T]:
                     "Make the same edits in on_save_checkpoint on every rank."
                 )
     return {place: own[place] for place in shapes}
+
+
+def pickled_tensors(node: Any) -> set[Tensor]:
+    """Returns the tensors that pickling `node` would reach, also inside objects."""
+    finder = _Finder()
+    with suppress(Exception):  # The save itself reports what cannot be pickled.
+        finder.dump(node)
+    return finder.found
+
+
+class _Finder(pickle.Pickler):
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.found: set[Tensor] = set()
+
+    def persistent_id(self, value: Any) -> int | None:
+        if not isinstance(value, Tensor):
+            return None
+        self.found.add(value)
+        return 0

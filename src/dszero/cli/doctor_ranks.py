@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule, Trainer, seed_everything
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from dszero.frontends.trainer.strategy import DSZeroStrategy
+from dszero.namespaces import LightningModule, Trainer, seed_everything
 from dszero.recipes import GPT
 from dszero.verification.verify import verify
 

@@ -6,9 +6,6 @@ import functools
 import json
 from typing import Any
 
-from lightning.fabric.connector import _convert_precision_to_unified_args
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from omegaconf import DictConfig, OmegaConf
 
 from dszero.cli.sections import Builder, compose
@@ -19,6 +16,7 @@ from dszero.config.settings import Settings
 from dszero.errors import ConfigError, raise_problems
 from dszero.frontends.trainer.auto import example_batch
 from dszero.frontends.trainer.strategy import DSZeroStrategy
+from dszero.namespaces import LightningModule, fabric, is_overridden
 from dszero.planning.planner import free_disk_bytes, plan
 from dszero.planning.weightless import without_weights
 
@@ -61,7 +59,7 @@ def main(arguments: argparse.Namespace) -> None:
 
 def _precision(flag: Any) -> str:
     try:
-        return _convert_precision_to_unified_args(flag) or "32-true"
+        return fabric.connector._convert_precision_to_unified_args(flag) or "32-true"
     except ValueError as error:
         raise ConfigError(f"trainer.precision: {error}") from None
 

@@ -6,18 +6,18 @@ import sys
 import zlib
 from datetime import datetime
 
-from lightning.fabric.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-
 from dszero.launch.torchrun import agents_store
+from dszero.namespaces import fabric
 
 
 @functools.cache
 def run_name() -> str:
     variables = os.environ
     now = datetime.now().strftime("%Y-%m-%d/%H-%M-%S")
-    if SLURMEnvironment.detect() and "SLURM_JOB_ID" in variables:  # A job may run several commands.
+    # A job may run several commands.
+    if fabric.plugins.environments.SLURMEnvironment.detect() and "SLURM_JOB_ID" in variables:
         return f"slurm-{variables['SLURM_JOB_ID']}/{zlib.crc32(repr(sys.argv[1:]).encode()):08x}"
-    if not TorchElasticEnvironment.detect():
+    if not fabric.plugins.environments.TorchElasticEnvironment.detect():
         return now
     if (store := agents_store()) is None:
         return f"torchrun/{variables['TORCHELASTIC_RUN_ID']}"

@@ -9,14 +9,12 @@ from typing import Any
 import hydra
 from hydra.errors import HydraException, InstantiationException
 from hydra.utils import get_object, instantiate
-from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import DDPStrategy
 from omegaconf import DictConfig, OmegaConf
 from torch.nn.parallel import DistributedDataParallel
 
 from dszero.config.document import plain
 from dszero.errors import ConfigError, nearest
+from dszero.namespaces import DDPStrategy, LightningModule, fabric, pl
 
 _IN_A_SECTION = re.compile(r"\+?((?:strategy|trainer|model|data|callbacks|logger)\.[\w.]+=)")
 
@@ -57,7 +55,7 @@ class Builder:
             self.problems += error.problems
         except InstantiationException as error:
             self.problems.append(f"{name}: {str(error).splitlines()[0]}")
-        except (ValueError, TypeError, ImportError, MisconfigurationException) as error:
+        except (ValueError, TypeError, ImportError, fabric.utilities.exceptions.MisconfigurationException) as error:
             if not section._target_.startswith("lightning."):  # An error in the user's class needs its traceback.
                 raise
             self.problems.append(f"{name}: {error}")
@@ -66,7 +64,7 @@ class Builder:
     def build_module(self, section: DictConfig) -> Any:
         module = self.build("model", section)
         if module is not None and not isinstance(module, LightningModule):
-            self.problems.append(f"model._target_: {type(module).__name__} is no lightning.pytorch.LightningModule.")
+            self.problems.append(f"model._target_: {type(module).__name__} is no {pl.__name__}.LightningModule.")
         return module
 
     def arguments(self, section: DictConfig) -> dict[str, Any]:

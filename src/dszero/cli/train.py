@@ -11,11 +11,6 @@ import hydra
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from lightning.fabric.utilities.data import _num_cpus_available
-from lightning.pytorch import LightningDataModule, LightningModule, Trainer, seed_everything
-from lightning.pytorch.loggers import CSVLogger
-from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
 from omegaconf import DictConfig, OmegaConf
 
 from dszero.cli.run_folder import run_name
@@ -25,6 +20,7 @@ from dszero.config.keys import integer, require
 from dszero.errors import ConfigError, DSZeroError, ShardError, raise_problems, some
 from dszero.frontends.trainer.launcher import Launcher
 from dszero.launch.job import Job
+from dszero.namespaces import LightningDataModule, LightningModule, Trainer, fabric, pl, seed_everything
 from dszero.recipes import LanguageModel
 from dszero.utils.patching import all_replaced, replaced
 
@@ -70,7 +66,7 @@ def train(config: DictConfig) -> float | None:
         trainer.save_checkpoint(path, weights_only=False)
         trainer.print(f"Checkpoint: {path}")
     for logger in trainer.loggers:
-        file = logger.experiment.metrics_file_path if isinstance(logger, CSVLogger) else None
+        file = logger.experiment.metrics_file_path if isinstance(logger, pl.loggers.CSVLogger) else None
         trainer.print(f"Metrics:    {file if isinstance(file, str) else logger.log_dir or logger.save_dir}")
     return _optimized_metric(config.optimized_metric, trainer)
 
@@ -93,7 +89,7 @@ def talk_over_loopback(nodes: int) -> None:
 def _keep_earlier_metrics(trainer: Trainer) -> None:
     """Renames an existing `metrics.csv`, which the CSV logger would delete after a restart in the same folder."""
     for logger in trainer.loggers if trainer.is_global_zero else ():
-        if isinstance(logger, CSVLogger) and (file := Path(logger.log_dir) / "metrics.csv").exists():
+        if isinstance(logger, pl.loggers.CSVLogger) and (file := Path(logger.log_dir) / "metrics.csv").exists():
             names = (file.with_stem(f"metrics-{number}") for number in itertools.count(1))
             file.rename(next(name for name in names if not name.exists()))
 
@@ -119,7 +115,8 @@ def _build(config: DictConfig) -> tuple[Trainer, LightningModule, LightningDataM
     trainer = builder.build("trainer", config.trainer, **parts)
     model = builder.build_module(config.model)
     raise_problems(builder.problems)
-    if type(stock := trainer.strategy.launcher) is _SubprocessScriptLauncher:  # Lets `strategy=ddp` run sweeps too.
+    stock = trainer.strategy.launcher
+    if type(stock) is pl.strategies.launchers._SubprocessScriptLauncher:  # Lets `strategy=ddp` run sweeps too.
         trainer.strategy._launcher = Launcher(stock.cluster_environment, stock.num_processes, stock.num_nodes)
     return trainer, model, data
 
@@ -127,11 +124,12 @@ def _build(config: DictConfig) -> tuple[Trainer, LightningModule, LightningDataM
 def set_default_devices(trainer: DictConfig) -> None:
     if trainer.devices is None:
         on_gpu = torch.cuda.is_available() and trainer.accelerator != "cpu"
-        trainer.devices = min(2, torch.cuda.device_count() if on_gpu else _num_cpus_available())
+        trainer.devices = min(2, torch.cuda.device_count() if on_gpu else fabric.utilities.data._num_cpus_available())
 
 
 def _train_recipe(config: DictConfig, trainer: Trainer, model: LanguageModel, data: LightningDataModule | None) -> None:
-    warnings.filterwarnings("ignore", category=PossibleUserWarning)  # Advice about loaders the user did not write.
+    # Advice about loaders the user did not write.
+    warnings.filterwarnings("ignore", category=pl.utilities.warnings.PossibleUserWarning)
 
     def validation_loss(ckpt_path: str | None = None) -> str:
         results = trainer.validate(model, data, ckpt_path=ckpt_path, verbose=False)

@@ -9,7 +9,7 @@ from dszero.config.keys import ZERO3_ALIASES, Key
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO, entries
 
-PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true")
+PRECISIONS = ("32-true", "bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true")
 PERSISTENCE_THRESHOLD = 100_000
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
 
@@ -27,6 +27,7 @@ class Facts:
     """Number of sequence-parallel ranks that share each batch. The engine treats them as data-parallel."""
     device: str = "cpu"
     precision: str = "32-true"
+    has_complex: bool = False
     dtype: str = "fp32"
     """The dtype of the trainable weights: fp32, bf16 or fp16."""
     parameters: int = 0
@@ -110,6 +111,8 @@ def resolve(settings: Settings, facts: Facts) -> dict[str, Any]:
                 node = node.setdefault(section, {})
             node[ZERO3_ALIASES.get(key, key)] = rule.kind.convert(value)
 
+    if stage == 3 and facts.has_complex:  # The backward of DeepSpeed's `linear` does not conjugate.
+        config["zero_optimization"]["memory_efficient_linear"] = False
     _set_offload(config, settings, facts)
     config.update(batch_entries(facts))
     config["zero_optimization"]["stage"] = stage

@@ -12,6 +12,7 @@ from dszero.config.combinations import combination_problems
 from dszero.config.document import Document, plain, read_document
 from dszero.config.keys import FLAG, NAMES, TEXT, Kind, integer, one_of
 from dszero.config.memory import parse_bytes
+from dszero.config.stock_arguments import ADVICE
 from dszero.config.validate import AUTO, document_problems
 from dszero.errors import ConfigError, nearest, raise_problems
 from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
@@ -110,7 +111,7 @@ _KINDS = {
     "gather_gradients": one_of(AUTO, True, False),
     "optimizer_sharding": one_of(AUTO, "elementwise", "replicated"),
     "timeout": _SECONDS,
-    "start_method": one_of("popen", "fork"),
+    "start_method": one_of("popen", "spawn", "fork"),
     "activation_checkpointing": _CLASS_NAMES,
     "pipeline.stages": integer(1),
     "pipeline.micro_batches": Kind(integer(1).name, lambda value: value is None or integer(1).accepts(value)),
@@ -132,10 +133,6 @@ _KINDS = {
     "checkpoint.format": one_of("full", "sharded"),
     "checkpoint.async_save": FLAG,
     "checkpoint.exclude_frozen": FLAG,
-}
-_NOT_SETTINGS = {
-    "find_unused_parameters": "dszero always allows unused parameters. Remove it.",
-    "config": "Pass a DeepSpeed config as deepspeed=...",
 }
 
 
@@ -242,8 +239,6 @@ def _argument_problems(given: Mapping[str, Any], names: list[str]) -> Iterator[s
     for key, value in given.items():
         if key not in _KINDS:
             match = nearest(key, names)
-            yield f"{key}: unknown setting. " + _NOT_SETTINGS.get(
-                key, f"Did you mean {match}?" if match else "Remove it."
-            )
+            yield f"{key}: unknown setting. " + ADVICE.get(key, f"Did you mean {match}?" if match else "Remove it.")
         elif not _KINDS[key].accepts(value):
             yield f"{key}: {value!r} is not valid. Set it to {_KINDS[key].name}."

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dszero.distributed import ranks
+
 _FEW_RANKS = 4
 """Largest group size for point-to-point reduction. With more ranks the owner is overloaded, and a ring is faster."""
 _TAGS_PER_CHANNEL = 2**24
@@ -44,6 +46,9 @@ def all_gather(original: Any, output_tensor: Tensor, input_tensor: Tensor, group
     group = group or dist.group.WORLD
     if not _is_gloo(output_tensor, group) or not input_tensor.numel():
         return original(output_tensor=output_tensor, input_tensor=input_tensor, group=group, async_op=async_op)
+    if output_tensor.is_complex():  # gloo has no such type.
+        output_tensor = torch.view_as_real(output_tensor)
+        input_tensor = torch.view_as_real(input_tensor)
     parts = output_tensor.detach().view(group.size(), -1).unbind()
     parts[group.rank()].copy_(input_tensor.view(-1))  # A no-op if the input already aliases this slice.
     work = _Works([group.broadcast(part, rank) for rank, part in enumerate(parts)])
@@ -71,6 +76,7 @@ class SumAtOwners:
         works = []
         self._received: list[tuple[Tensor, Tensor]] = []
         for tag, (owner, part) in enumerate((each for each in parts if each[1].numel()), channel * _TAGS_PER_CHANNEL):
+            ranks.note_point_to_point(group, group.size() - 1 if owner == rank else 1)
             if owner != rank:
                 works.append(group.send([part], owner, tag))
             for other in (other for other in range(group.size()) if owner == rank != other):

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,21 @@ from dszero.distributed import ranks
 _SECONDS_TO_FAIL_TOO = 3
 """Grace period after a failure, because ranks that raise the same error do not all raise it at the same time."""
 _RANKS_PER_SECOND = 256
+
+
+_SECONDS_OF_HURRY = 2
+
+
+class Progress(NamedTuple):
+    """How far a rank has come. Only ranks with equal `meetings` can be compared."""
+
+    position: int
+    """The number of ops that the rank has passed since the last meeting."""
+    issued: int
+    logged: int
+    is_waiting: bool
+    has_left: bool
+    meetings: int
 
 
 class Heartbeat:
@@ -25,6 +40,13 @@ class Heartbeat:
         self.signal = 0
         """The highest request that an OS signal has made on any rank. The heartbeat propagates it to all ranks."""
         self.position = 0
+        self.meetings = 0
+        self.is_waiting = False
+        self.log: list[Any] = []
+        """The engine's collectives since the last meeting, for a rank that has taken another branch to repeat."""
+        self.longest_log: tuple[int, list[Any]] = (-1, [])
+        """The `meetings` and the `log` of the rank that was furthest ahead of a waiting one."""
+        self.others: list[Progress] = []
         self.reports: list[Any] = []
         self.loss_of_contact: Exception | None = None
         self.has_left = threading.Event()
@@ -32,15 +54,18 @@ class Heartbeat:
         self._report = report
         self._on_trouble = on_trouble
         self._failed_at: float | None = None
-        self._positions = [0]
+        self._counted: list[Any] = []
+        self._hurry_until = 0.0
         self._wake_up = threading.Event()
-        self._news = threading.Condition()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
         """Starts the heartbeat thread. Every rank must call this."""
         if self._thread is None and ranks.world_size() > 1:
+            if Heartbeat.current:  # That of a Fabric, which has no end of its own.
+                Heartbeat.current.leave(failed=False, seconds=None)
             group = ranks.host_group("heartbeat")
+            self._counted = [dist.group.WORLD, ranks.host_group(), ranks.host_group("loop")]
             self._thread = threading.Thread(target=self._run, args=(group,), name="dszero-heartbeat", daemon=True)
             self._thread.start()
             Heartbeat.current = self
@@ -52,17 +77,15 @@ class Heartbeat:
         self._wake_up.set()
         if self._thread is None:
             return True
-        Heartbeat.current = None
+        if Heartbeat.current is self:
+            Heartbeat.current = None
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def await_positions(self, are_decisive: Callable[[list[int]], bool]) -> list[int] | None:
-        """Returns every rank's `position` once `are_decisive` accepts them, or None if the heartbeat ends first."""
-        self._wake_up.set()
-        with self._news:
-            self._news.wait_for(lambda: self.has_ended.is_set() or are_decisive(self._positions))
-            self._wake_up.clear()
-            return self._positions if are_decisive(self._positions) else None
+    def progress(self) -> Progress:
+        issued = ranks.collectives_issued(self._counted)
+        # `meetings` is read last: the main thread raises it first, so no later count is taken for an earlier one.
+        return Progress(self.position, issued, len(self.log), self.is_waiting, self.has_left.is_set(), self.meetings)
 
     def _run(self, group: dist.ProcessGroup) -> None:
         try:
@@ -70,27 +93,37 @@ class Heartbeat:
                 self.reports = ranks.all_gather_object(self._report(), group)
         except RuntimeError as error:
             self.loss_of_contact = error
-        with self._news:
-            self.has_ended.set()
-            self._news.notify_all()
+        self.has_ended.set()
+        self._counted = []
         if self.reports or self.loss_of_contact:
             self._on_trouble()
 
     def _listen(self, group: dist.ProcessGroup) -> bool:
         """Exchanges heartbeats until all ranks have left or one has failed. Returns whether any rank failed."""
         while True:
-            self._wake_up.wait(max(1, group.size() / _RANKS_PER_SECOND))
-            has_left = self.has_left.is_set()
+            is_hurried = time.monotonic() < self._hurry_until
+            self._wake_up.wait(0.002 if is_hurried else max(1, group.size() / _RANKS_PER_SECOND))
+            progress = self.progress()
             failed_at = self._failed_at
             is_due = failed_at is not None and time.monotonic() > failed_at + _SECONDS_TO_FAIL_TOO
-            own = torch.tensor([[has_left, failed_at is not None, is_due, self.signal, self.position]] * group.size())
+            own = torch.tensor([[failed_at is not None, is_due, self.signal, *progress]] * group.size(), device="cpu")
             # With all-to-all, every rank notices a lost rank at once. In a ring, only the adjacent ranks would.
             dist.all_to_all_single(heard := torch.empty_like(own), own, group=group)
-            left, failed, due, signals, positions = heard.T.tolist()
+            failed, due, signals = heard.T[:3].tolist()
             if max(signals) > self.signal:
                 self.signal = max(signals)
-            with self._news:
-                self._positions = positions
-                self._news.notify_all()
-            if all(left) or any(due):
+            self.others = [Progress(*row) for row in heard[:, 3:].tolist()]
+            if all(each.has_left for each in self.others) or any(due):
                 return any(failed)
+            self._share_log(group)
+
+    def _share_log(self, group: dist.ProcessGroup) -> None:
+        """Sends the longest log to a waiting rank that is behind. Its owner's main thread may be blocked."""
+        lengths = [(each.meetings, each.logged) for each in self.others]
+        meetings, logged = max(lengths)
+        if any(each.is_waiting and each.meetings == meetings and each.logged < logged for each in self.others):
+            log = list(self.log)
+            box = [(self.meetings, log)]
+            dist.broadcast_object_list(box, lengths.index((meetings, logged)), group=group)
+            self.longest_log = box[0] if box[0][0] == meetings else self.longest_log
+            self._hurry_until = time.monotonic() + _SECONDS_OF_HURRY

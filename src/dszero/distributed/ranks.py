@@ -1,6 +1,7 @@
 """Rank queries, process groups, and small host-side collectives that let all ranks agree on a decision."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from dszero.errors import DSZeroError, raise_problems
 
 T = TypeVar("T")
+_point_to_point: Counter[dist.ProcessGroup] = Counter()
 
 
 def rank() -> int:
@@ -49,6 +51,19 @@ def _group(world: dist.ProcessGroup, members: tuple[int, ...], purpose: str | No
 def forget_groups() -> None:
     """Drops cached groups after `destroy_process_group`. Any reference keeps a group's sockets and threads alive."""
     _group.cache_clear()
+    _point_to_point.clear()
+
+
+def collectives_issued(groups: Iterable[dist.ProcessGroup]) -> int:
+    """Returns how many collectives this rank has issued on `groups`. Ranks at the same point have the same count."""
+    return sum(group._get_sequence_number_for_group() - _point_to_point[group] for group in groups)  # type: ignore[attr-defined]
+
+
+def note_point_to_point(group: dist.ProcessGroup | None, count: int = 1) -> None:
+    """Call this before sends and receives, which gloo counts with its collectives."""
+    group = group or dist.group.WORLD
+    if group is not None and dist.get_backend(group) == "gloo":
+        _point_to_point[group] += count
 
 
 def all_reduce_max(values: list[int], purpose: str = "decisions") -> list[int]:

@@ -2,9 +2,7 @@
 
 import os
 import re
-import site
 import sys
-import sysconfig
 import threading
 import time
 import traceback
@@ -16,12 +14,12 @@ from typing import NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-import dszero.errors
 from dszero.distributed import ranks
 from dszero.distributed.heartbeat import Heartbeat
 from dszero.errors import RankError, some
+from dszero.namespaces import pl
+from dszero.utils.frames import LIBRARIES
 
 T = TypeVar("T")
 
@@ -32,7 +30,6 @@ SECONDS_TO_NOTICE = 12
 
 LOST_CONTACT = re.compile(r"gloo.*(Connection (closed|reset)|Broken pipe|[Tt]ime(d )?out|Socket closed|closure)", re.S)
 _TIMED_OUT = re.compile(r"[Tt]imed? ?out")
-_LIBRARIES = (*site.getsitepackages(), sysconfig.get_path("stdlib"), str(Path(dszero.errors.__file__).parent), "<")
 _WHY_STUCK = (
     "Likely causes: a call that needs every rank, such as trainer.save_checkpoint, self.log(sync_dist=True) or "
     "dszero.gathered, on some ranks only; a data loader that is stuck; one rank's own work, such as a download, "
@@ -40,7 +37,7 @@ _WHY_STUCK = (
 )
 
 
-class Terminated(SIGTERMException):
+class Terminated(pl.utilities.exceptions.SIGTERMException):
     """Exits with status 143. Lightning's exception sets no status, so the job would appear to have succeeded."""
 
     def __init__(self) -> None:
@@ -57,7 +54,7 @@ class _Report:
 
 
 class Supervision:
-    """Supervises one Trainer call. The strategy starts `heartbeat` after the rendezvous."""
+    """Supervises one Trainer call, or a Fabric. The strategy starts `heartbeat` after the rendezvous."""
 
     def __init__(self, device: torch.device, child_failure: Callable[[], str | None] = lambda: None) -> None:
         self._device = device
@@ -92,6 +89,19 @@ class Supervision:
             self._end_if_stuck(self._explanation)
             raise self._trouble()
         return result
+
+    def run_until_exit(self) -> None:
+        """Supervises the rest of the program, for Fabric, whose `launch` returns at once."""
+
+        def leave() -> None:
+            if not self.heartbeat.has_left.is_set():
+                self._error = getattr(sys, "last_value", None)
+                self._failed_at = time.time()
+                failed = self._error is not None
+                self.heartbeat.leave(failed, SECONDS_TO_NOTICE if failed else None)
+
+        self.heartbeat.start()
+        threading._register_atexit(leave)  # type: ignore[attr-defined]  # A forked rank skips `atexit`.
 
     def _end_if_stuck(self, cause: Callable[[], str]) -> None:
         """Exits if the GPU is stuck in a collective op, since teardown would hang copying the model to the host."""
@@ -168,7 +178,7 @@ def _is_lost_contact(error: BaseException) -> bool:
 
 def _place(frames: traceback.StackSummary) -> str:
     """Describes a rank's location: the innermost frame of user code, and any deeper frame outside torch."""
-    own = [index for index, frame in enumerate(frames) if not frame.filename.startswith(_LIBRARIES)]
+    own = [index for index, frame in enumerate(frames) if not frame.filename.startswith(LIBRARIES)]
     inner = [frame for frame in frames[own[-1] + 1 if own else 0 :] if "/torch/" not in frame.filename]
     shown = [*(frames[index] for index in own[-1:]), *inner[-1:]]
     return "is " + ", ".join(f"in {frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in shown)

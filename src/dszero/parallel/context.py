@@ -24,6 +24,8 @@ class Context:
     view: ShardView
     training: bool
     """Whether the run trains, as opposed to only evaluating or predicting."""
+    steps_together: bool = True
+    """Whether the loop, and not the user, calls each forward, so that no rank can be alone in it."""
     order: CollectiveOrder = field(default_factory=CollectiveOrder)
     undo: ExitStack = field(default_factory=ExitStack)
     """Clean-up stack that closes when the run stops, restoring the module to how the user built it."""

@@ -41,11 +41,12 @@ class Schedule:
         engine = context.engine
         # The step bypasses DeepSpeed's own forward, which would turn off autocast.
         root = engine.root if engine and not context.is_gathered_for_evaluation else context.view.module
+        if context.order.is_active and (training or context.needs_all_ranks(context.view.module)):
+            context.order.begin_step(context.steps_together)
         with replaced(context.view, "in_step", True):
             output = step(root, batch)
         if not training:
-            if context.order.is_active and context.needs_all_ranks(context.view.module):
-                context.order.end_step()
+            context.order.end_step()
             if engine:
                 engine.layout.after_evaluation_step()
         return output

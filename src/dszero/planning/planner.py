@@ -7,8 +7,6 @@ from typing import Any
 
 import psutil
 import torch
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from dszero.config.estimates import Machine
 from dszero.config.keys import Kind, integer, one_of, require
@@ -18,6 +16,7 @@ from dszero.config.resolve import PRECISIONS
 from dszero.config.settings import parse_settings
 from dszero.distributed.dims import ParallelDims
 from dszero.errors import raise_problems
+from dszero.namespaces import LightningModule, is_overridden
 from dszero.planning.profiling import idle_trainer, profile_of
 from dszero.planning.weightless import outline, without_weights
 from dszero.utils.rng import preserved_rng
@@ -68,7 +67,7 @@ def plan(
     machine = Machine(devices=devices, device=device, host=host, disk=parse_bytes(disk) or 0, is_host_the_device=is_cpu)
 
     module = outline(module, lambda shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
-    module._trainer = idle_trainer()
+    module._trainer = idle_trainer(module)
     with without_weights(), preserved_rng(torch.device("cpu")):
         if not list(module.parameters()) and not is_overridden("configure_model", module):
             module.setup("fit")

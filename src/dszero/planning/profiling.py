@@ -10,11 +10,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
-from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
+from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
@@ -23,6 +20,7 @@ from dszero.config.memory import StateBytes
 from dszero.config.resolve import PERSISTENCE_THRESHOLD
 from dszero.distributed.dims import SAME_BATCH, ParallelDims
 from dszero.errors import ConfigError, DSZeroError
+from dszero.namespaces import LightningModule, Trainer, is_overridden, namespace_of
 from dszero.parallel.activation_checkpointing import recomputing
 from dszero.parallel.pipeline.layers import layers_of, parameters_in
 from dszero.planning.parallel import Share
@@ -54,18 +52,18 @@ def profile_of(
     optimizer_sharding: str = "auto",
 ) -> tuple[Profile, tuple[str, ...]]:
     """Returns the profile, and notes on what is unknown. `module` may be unsharded, sharded or on the meta device."""
-    half = HALF_DTYPES.get(precision)
+    cast = {**HALF_DTYPES, "64-true": torch.float64}.get(precision)
     fake = FakeTensorMode(allow_non_fake_inputs=True)
     notes: list[str] = []
 
     def make(shape: torch.Size, dtype: torch.dtype) -> Tensor:
         with fake:
-            return torch.empty(shape, dtype=half if half and dtype.is_floating_point else dtype, device="cpu")
+            return torch.empty(shape, dtype=cast if cast and dtype.is_floating_point else dtype, device="cpu")
 
     with _quietly(), preserved_rng(_HOST), ExitStack() as scope:
         copy = outline(module, make)
         copy.log = lambda *_, **__: None  # type: ignore[method-assign]
-        copy._trainer = idle_trainer()
+        copy._trainer = idle_trainer(module)
         share = Share(copy, dims, make, scope)
         if dims.ep > 1:
             notes.append("The activations are those of a router that gives each rank equally many tokens.")
@@ -120,7 +118,7 @@ def _optimizer_slots(module: LightningModule, sharding: str, notes: list[str]) -
     # A DeepSpeed config's `optimizer` section installs a `configure_optimizers` that is bound to the original module.
     if "configure_optimizers" not in vars(module) and is_overridden("configure_optimizers", module):
         try:
-            optimizers = _init_optimizers_and_lr_schedulers(module)[0]
+            optimizers = namespace_of(module).core.optimizer._init_optimizers_and_lr_schedulers(module)[0]
             replicated = [type(each).__name__ for each in optimizers if not is_elementwise(each, sharding)]
             if replicated:
                 notes.append(
@@ -170,10 +168,11 @@ def _as_on_the_device(on_gpu: bool) -> Iterator[None]:
         yield
 
 
-def idle_trainer() -> Trainer:
+def idle_trainer(module: LightningModule) -> Trainer:
     """Returns a dummy Trainer for hooks that query it, such as for the number of steps."""
     with _quietly():
-        return Trainer(accelerator="cpu", devices=1, max_steps=1000, max_epochs=-1, barebones=True)
+        kind = namespace_of(module).Trainer
+        return kind(accelerator="cpu", devices=1, max_steps=1000, max_epochs=-1, barebones=True)
 
 
 @contextmanager

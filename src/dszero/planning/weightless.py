@@ -10,11 +10,11 @@ from types import MethodType
 from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 from torchmetrics import Metric
 
 from dszero.errors import ConfigError
+from dszero.namespaces import namespace_of
 from dszero.state.params.record import shape_of
 from dszero.utils.patching import replaced
 
@@ -109,5 +109,7 @@ class _Outliner:
 
 def _is_plain_object(value: Any) -> bool:
     kind = type(value)
-    is_special = isinstance(value, Trainer) or hasattr(kind, "__del__") or bool(vars(kind).get("__slots__"))
+    is_special = (
+        isinstance(value, namespace_of(value).Trainer) or hasattr(kind, "__del__") or bool(vars(kind).get("__slots__"))
+    )
     return kind.__new__ is object.__new__ and kind.__dictoffset__ != 0 and not is_special

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterator
 
 import torch
-from lightning.pytorch import Trainer
 from torch import Tensor
+
+from dszero.namespaces import Trainer
 
 
 def run_seed() -> int:

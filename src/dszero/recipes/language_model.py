@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from typing_extensions import override
 
 from dszero.config.keys import AMOUNT, require
+from dszero.namespaces import LightningModule
 from dszero.recipes.batches import run_seed
 
 

@@ -5,13 +5,13 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader
 from typing_extensions import override
 
 from dszero.config.keys import Kind, integer, require
 from dszero.errors import ConfigError
+from dszero.namespaces import LightningDataModule
 from dszero.recipes.batches import ShuffledBatches
 
 MAX_BYTES = 2**28

@@ -1,8 +1,11 @@
 """Provides the context for `configure_model`, in which weights are sharded as the model is built."""
 
 import functools
+import gc
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +17,7 @@ from dszero.parallel.parallelize import ParallelPlan
 from dszero.runner import replication
 from dszero.runner.construction import Construction
 from dszero.state.params.record import model_spec_of
+from dszero.utils.patching import replaced
 from dszero.zero import runtime
 from dszero.zero.layouts import stage3
 
@@ -43,3 +47,21 @@ def building_sharded(
 def _synchronize(construction: Construction, param: Tensor) -> None:
     if not model_spec_of(param) and not construction.restore(param):
         replication.broadcast_weight(param)
+
+
+@contextmanager
+def new_modules(into: nn.ModuleList) -> Iterator[None]:
+    """Appends to `into` the modules that are built in this scope and still exist at its end."""
+    built: list[weakref.ref[nn.Module]] = []
+    initialize = nn.Module.__init__
+
+    def noting(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        initialize(module, *args, **kwargs)
+        built.append(weakref.ref(module))
+
+    with replaced(nn.Module, "__init__", noting):
+        yield
+    gc.collect()
+    alive = [module for reference in built if (module := reference()) is not None]
+    children = {child for module in alive for child in module.children()}
+    into.extend(module for module in alive if module not in children)

@@ -21,14 +21,18 @@ from dszero.zero import capacity
 _DEFAULT_BUDGET = 0.8
 
 
-def model_problems(module: nn.Module) -> Iterator[str]:
+def model_problems(module: nn.Module, settings: Settings) -> Iterator[str]:
     trained = {name: param for name, param in module.named_parameters() if param.requires_grad}
     if not trained:
         yield "No parameter of the module requires a gradient. Unfreeze one."
     example = {param.dtype: name for name, param in reversed(trained.items())}
-    if len(example) > 1 or not example.keys() <= DTYPE_NAMES.keys():
+    has_one_buffer = settings.is_pipelined or settings.parallel.tensor * settings.parallel.expert > 1
+    if (has_one_buffer or settings.compile.method == "deepcompile") and (
+        len(example) > 1 or example.keys() - DTYPE_NAMES
+    ):
+        setting = settings.sharding if has_one_buffer else "compile.method='deepcompile'"
         found = ", ".join(f"{name} is {dtype}" for dtype, name in example.items())
-        yield f"The parameters that train must all be float32, bfloat16 or float16, but {found}. Cast them to one type."
+        yield f"{setting} trains parameters of one type, float32, bfloat16 or float16, but {found}. Cast them."
     for name, child in module.named_modules():
         if (
             isinstance(child, torch.nn.Embedding | torch.nn.EmbeddingBag)

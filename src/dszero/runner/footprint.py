@@ -16,6 +16,7 @@ from dszero.state.params import owners
 from dszero.state.params.record import model_spec_of, shape_of
 from dszero.state.sharded_tensor import local
 from dszero.state.view import ShardView
+from dszero.utils.dtypes import has_master, master_dtype
 
 
 @dataclass(frozen=True)
@@ -94,5 +95,5 @@ def state_bytes(sizes: Mapping[Any, int], slots: Mapping[Any, int]) -> StateByte
     return StateBytes(
         weights=sum(size * param.element_size() for param, size in sizes.items()),
         gradients=sum(sizes[param] * param.element_size() for param in trained),
-        optimizer=sum(sizes[p] * 4 * (slots.get(p, 0) + (p.dtype != torch.float32)) for p in trained),
+        optimizer=sum(sizes[p] * master_dtype(p.dtype).itemsize * (slots.get(p, 0) + has_master(p)) for p in trained),
     )

@@ -4,20 +4,22 @@ import dataclasses
 import functools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from dszero.config.memory import format_bytes
 from dszero.config.resolve import Facts, conflicts, resolve
 from dszero.distributed import ranks
 from dszero.distributed.dims import SAME_STAGE
-from dszero.errors import ConfigError, raise_problems, some
+from dszero.distributed.order import CollectiveOp, CollectiveOrder
+from dszero.errors import ConfigError, ShardError, raise_problems, some
 from dszero.parallel.compile.leaves import mark_as_leaf
 from dszero.parallel.context import Context
 from dszero.parallel.expert.plan import own_ep_size_problems
@@ -30,9 +32,10 @@ from dszero.runner.footprint import Footprint, weight_bytes
 from dszero.state.gradients import all_gather_gradients, are_finite, clip, gradients_of, parameters_of, take_gradients
 from dszero.state.host_copies import optimizer_tensors
 from dszero.state.params import owners, resharding
-from dszero.state.params.record import shape_of
+from dszero.state.params.record import record_of, shape_of, spec_of
+from dszero.state.sharded_tensor import ShardedTensor
 from dszero.utils.batches import tensors_in
-from dszero.utils.dtypes import DTYPE_NAMES
+from dszero.utils.dtypes import DTYPE_NAMES, leading_dtype
 from dszero.utils.patching import do_nothing, replaced
 from dszero.zero import capacity
 from dszero.zero.engine import Engine
@@ -83,7 +86,7 @@ class Runner:
 
     # Start
 
-    def shard(self, convert: Callable[[nn.Module], Any]) -> None:
+    def shard(self, convert: Callable[[nn.Module], Any], broadcasts: bool = True) -> None:
         """Shards the weights, casts them with `convert`, moves them to the device, and broadcasts rank 0's values."""
         module = self.module
         self.plan.shard(replication.broadcast_weight, split_stages=False)
@@ -93,9 +96,15 @@ class Runner:
         else:
             params = set(module.parameters())
             module._apply(lambda tensor: tensor if tensor in params else tensor.to(self.device))
-        replication.broadcast_weights(module)
-        replication.broadcast_buffers(module)
+        if broadcasts:
+            replication.broadcast_weights(module)
+            replication.broadcast_buffers(module)
         self.view.attach()
+        undo = self.context.undo
+        undo.enter_context(replaced(CollectiveOrder, "current", self.context.order))
+        undo.enter_context(replaced(ShardedTensor, "refusal", self.view.require_all_ranks))
+        if self.settings.shards_weights:
+            undo.enter_context(replaced(ShardedTensor, "copies_weights_whole", self._fits(self.device)))
 
     def set_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         attach_optimizers(self.view, optimizers)
@@ -154,6 +163,7 @@ class Runner:
             self.config,
             dims=self.dims,
             device=self.device,
+            dtype=self._dtype(),
             offload=self._offload,
             order=context.order,
             fp32_gradients=self.settings.deepspeed.get("data_types.grad_accum_dtype") == "fp32" != facts.dtype,
@@ -169,6 +179,19 @@ class Runner:
             engine.stop(healthy=False)
             raise
         view.connect(engine)
+        engine.root.no_sync = self.no_sync  # type: ignore[assignment]
+        for param in filter(spec_of, view.params) if self.dims.world_size == self.dims.dp_shard else ():
+            engine.scope.enter_context(replaced(record_of(param), "on_resize", self._resize))
+
+    def _resize(self, param: Any, value: Tensor) -> None:
+        """Implements `param.data = value` for a sharded weight that changes its shape. The next step shards it anew."""
+        if self.view.in_step:
+            raise ShardError("A sharded weight cannot change its shape or type inside a step. Do that in a hook.")
+        self.context.order.meet(CollectiveOp("resizes a sharded weight", "Do that on every rank."))
+        self._stop_engine(healthy=True)
+        self.view.masters.pop(param, None)
+        resharding.unshard_one(self.module, param)
+        param.data = value
 
     @property
     def engine(self) -> Engine:
@@ -179,25 +202,32 @@ class Runner:
     def facts(self, leaves: Collection[nn.Module] = ()) -> Facts:
         """Collects the facts that the config is resolved from. `leaves` are the ZeRO-3 leaf modules."""
         params = list(self.module.parameters())
-        leading = next((param for param in params if param.requires_grad), params[0] if params else None)
         gathered_together = (each.parameters(recurse=each in leaves) for each in self.module.modules())
         return dataclasses.replace(
             self._loop_facts(),
             ranks=self.dims.dp,
             sequence=self.dims.sp,
             device=self.device.type,
-            dtype="fp32" if leading is None else DTYPE_NAMES.get(leading.dtype, "fp32"),
+            dtype=DTYPE_NAMES[self._dtype()],
+            has_complex=any(param.is_complex() for param in params),
             parameters=sum(shape_of(param).numel() for param in params),
             largest=max(sum(shape_of(param).numel() for param in each) for each in gathered_together),
             training=self.context.training,
         )
+
+    def _dtype(self) -> torch.dtype:
+        params = [param for param in self.module.parameters() if param.requires_grad] or list(self.module.parameters())
+        return leading_dtype((param.dtype, shape_of(param).numel()) for param in params)
 
     def footprint(self) -> Footprint:
         return Footprint.of(self.settings, self.dims, self.view, self.plan.local_parameters(), self.context.training)
 
     def _training_problems(self) -> list[str]:
         self._checked.update(self.view.optimizers)
-        problems = [*checks.model_problems(self.module), *checks.optimizer_problems(self.view, self.settings)]
+        problems = [
+            *checks.model_problems(self.module, self.settings),
+            *checks.optimizer_problems(self.view, self.settings),
+        ]
         if self.settings.offload.optimizer == "adaptive":
             try:
                 self._budget()
@@ -228,19 +258,25 @@ class Runner:
     def scale(self) -> float | None:
         return self.loss_scale.value if self.loss_scale else None
 
-    def forward(self, step: Step, batch: Any, *, training: bool, loop_syncs: bool = True) -> Any:
+    def forward(
+        self, step: Step, batch: Any, *, training: bool, loop_syncs: bool = True, broadcasts_buffers: bool = True
+    ) -> Any:
         """Runs the user's step. `loop_syncs` is false if the step, and not the loop, calls `backward`."""
         if training and self._offload.adaptive:
             self._offload.adaptive.before_forward(sum(each.numel() for each in tensors_in(batch)))
+        self.context.order.end_step()  # That of a step that ran no backward.
         self.view.send_local_writes()
-        if self._buffers_are_due:
+        if self._buffers_are_due and broadcasts_buffers:
             replication.broadcast_buffers(self.module, self.dims.group(*SAME_STAGE))
         # As in DDP, rank 0's buffers are broadcast before the forward that follows one with a gradient reduction.
         self._buffers_are_due = self.context.training and self.sync and loop_syncs and torch.is_grad_enabled()
         with ExitStack() as scope:
             for hook in self.context.around_forward:
                 scope.enter_context(hook(batch, training))
-            return self.schedule.forward(step, batch, training, self.scale if training else None)
+            output = self.schedule.forward(step, batch, training, self.scale if training else None)
+        if not loop_syncs:
+            self.context.order.end_step()
+        return output
 
     def backward(self, run: Callable[[], None], loss: Tensor) -> None:
         """`run` calls autograd on `loss`, which includes the loss scale. Reduced gradients end up in `p.grad`."""
@@ -250,10 +286,25 @@ class Runner:
             self.engine.backward(functools.partial(self.schedule.backward, run), loss, sync=self.sync, scale=self.scale)
         self._all_gather_gradients_if_asked()
 
-    def clip(self, optimizer: Optimizer, limit: float, by_value: bool) -> Tensor:
-        """Clips the optimizer's gradients, and returns whether any was clipped."""
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Works as DDP's. A plain `loss.backward()` in it counts, since DDP would reduce its gradients later."""
+        backward = torch.autograd.backward
+
+        def through_the_engine(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            run = functools.partial(backward, tensors, *args, **kwargs)
+            if self.engine.is_in_backward:
+                run()
+            else:
+                self.engine.backward(run, tree_leaves(tensors)[0], sync=False, scale=self.scale)
+
+        with replaced(self, "sync", False), replaced(torch.autograd, "backward", through_the_engine):
+            yield
+
+    def clip(self, optimizer: Optimizer, limit: float, by_value: bool, order: float = 2) -> Tensor:
+        """Clips the optimizer's gradients, and returns the norm that was compared with `limit`."""
         self.engine.reduce_pending(self.scale)
-        return clip(gradients_of(optimizer), limit, by_value)
+        return clip(gradients_of(optimizer), limit, by_value, order)
 
     def step(
         self, optimizer: Optimizer, closure: Callable[[], Any], before_update: Callable[[], Any], **kwargs: Any
@@ -313,10 +364,11 @@ class Runner:
 
     # Stop
 
-    def stop(self, healthy: bool) -> None:
+    def stop(self, healthy: bool, is_pause: bool = False) -> None:
         """Stops the engine, and undoes the transforms. This waits for other ranks only if `healthy`.
 
-        The optimizer state stays sharded. The weights do too if the host has no room for them.
+        The optimizer state stays sharded. The weights do too if the host has no room for them, or with `is_pause`,
+        which also keeps the gradients for the next runner.
         """
         view = self.view
         healthy = healthy or self.dims.world_size == 1
@@ -324,9 +376,11 @@ class Runner:
         with self.context.undo:
             if healthy:
                 self.schedule.share_buffers()
-            is_sharded = healthy and owners.has_sharded_weights(self.module)
+            is_sharded = healthy and not is_pause and owners.has_sharded_weights(self.module)
             fits = is_sharded and self._fits(_HOST)
-            take_gradients(view.engine.shards if view.engine else ())
+            if is_pause and view.engine:
+                self.engine.reduce_pending(self.scale)
+            take_gradients(view.engine.shards if view.engine and not is_pause else ())
             self._stop_engine(healthy)
             view.masters = {param: master.to("cpu") for param, master in view.masters.items()}
             if fits:

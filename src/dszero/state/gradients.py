@@ -51,14 +51,27 @@ def gradients_aside(params: Iterable[Tensor]) -> Iterator[None]:
 @contextmanager
 def unfrozen(params: Iterable[Tensor]) -> Iterator[None]:
     """Temporarily unfreezes `params`. The engine skips parameters that are frozen at startup, which may train later."""
-    frozen = [param for param in params if not param.requires_grad]
+    thawed = [param for param in params if not param.requires_grad]
     try:
-        for param in frozen:
+        for param in thawed:
             param.requires_grad = True
         yield
     finally:
-        for param in frozen:
+        for param in thawed:
             param.requires_grad = False
+
+
+@contextmanager
+def frozen(params: Iterable[Tensor]) -> Iterator[None]:
+    """Temporarily freezes `params`, so that the engine leaves them alone."""
+    trained = [param for param in params if param.requires_grad]
+    try:
+        for param in trained:
+            param.requires_grad = False
+        yield
+    finally:
+        for param in trained:
+            param.requires_grad = True
 
 
 def all_gather_gradients(params: Iterable[Tensor]) -> None:
@@ -92,9 +105,9 @@ def are_finite(gradients: list[Tensor]) -> bool:
 
 
 @torch.no_grad()
-def clip(gradients: list[Tensor], limit: float, by_value: bool) -> Tensor:
-    """Clips gradients as torch does. Returns whether any were clipped, as a tensor to avoid a device sync."""
-    norm = total_norm(gradients, math.inf if by_value else 2)
+def clip(gradients: list[Tensor], limit: float, by_value: bool, order: float = 2) -> Tensor:
+    """Clips gradients as torch does. Returns their norm from before, or their largest magnitude with `by_value`."""
+    norm = total_norm(gradients, math.inf if by_value else order)
     parts = [local(gradient) for gradient in gradients]
     if by_value:
         for part in parts:
@@ -103,4 +116,4 @@ def clip(gradients: list[Tensor], limit: float, by_value: bool) -> Tensor:
         factor = (limit / (norm + 1e-6)).clamp(max=1.0)
         for device in {part.device for part in parts}:  # Offloaded gradients are on the host.
             torch._foreach_mul_([part for part in parts if part.device == device], factor.to(device))
-    return norm > limit
+    return norm

@@ -13,7 +13,7 @@ from dszero.state.sharded_tensor import ShardedTensor, local
 
 @torch.no_grad()
 def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
-    """Returns each tensor's fp32 norm on every rank, with at most one collective. Order 0 counts non-zero elements."""
+    """Returns each tensor's norm on every rank, with at most one collective. Order 0 counts non-zero elements."""
     if not order >= 0:
         raise ValueError(f"The order of a norm must be 0 or more, or inf; got {order}.")
     if not tensors:
@@ -22,11 +22,10 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     parts = [_dense(local(tensor).detach()) for tensor in tensors]
     # The inf norm of an empty shard is undefined.
     parts = [part if part.numel() else part.new_zeros(1) for part in parts]
-    each = (
-        [part.count_nonzero() for part in parts]
-        if order == 0
-        else torch._foreach_norm(parts, order, dtype=torch.float32)
-    )
+    is_wide = any(part.dtype in (torch.float64, torch.complex128) for part in parts)
+    dtype = torch.float64 if is_wide else torch.float32
+    parts = [part.abs() if part.is_complex() else part for part in parts]
+    each = [part.count_nonzero() for part in parts] if order == 0 else torch._foreach_norm(parts, order, dtype=dtype)
     result = torch.stack([norm.to(each[0].device) for norm in each]).to(device, torch.float64)
 
     sharded = [isinstance(tensor, ShardedTensor) for tensor in tensors]
@@ -42,7 +41,7 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
             power = order or 1
             dist.all_reduce(result.pow_(power))
             result.pow_(1 / power)
-    return result.float()
+    return result.to(dtype)
 
 
 def total_norm(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
@@ -50,7 +49,7 @@ def total_norm(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     each = norms(tensors, order)
     if order == 0 or not tensors:
         return each.sum()
-    return torch.linalg.vector_norm(each.double(), order).float()
+    return torch.linalg.vector_norm(each.double(), order).to(each.dtype)
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.sharded_tensor import ShardedTensor, resharded
+from dszero.utils.dtypes import master_dtype
 
 State = dict[str, Any]
 
@@ -20,13 +21,18 @@ def is_per_element(key: str, value: Any, shape: torch.Size) -> bool:
 
 
 def place_state(
-    state: State, group: dict[str, Any], shape: torch.Size, split: FlatShardSpec | None, device: torch.device
+    state: State,
+    group: dict[str, Any],
+    shape: torch.Size,
+    split: FlatShardSpec | None,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> None:
-    """Reshards one parameter's optimizer state by `split` and moves it to `device`, updating `state` in place."""
+    """Reshards one parameter's optimizer state by `split` and moves it to `device`. `dtype` is the weight's."""
     for key, value in state.items():
         if is_per_element(key, value, shape):
-            dtype = torch.float32 if value.is_floating_point() else value.dtype
-            state[key] = resharded(value, split, device, dtype)
+            follows = value.is_floating_point() and dtype.is_floating_point
+            state[key] = resharded(value, split, device, master_dtype(dtype if follows else value.dtype))
         elif isinstance(value, Tensor):
             on_device = key != "step" or group.get("fused") or group.get("capturable")
             state[key] = value.to(device if on_device else "cpu", copy=True)

@@ -1,33 +1,44 @@
 """`ShardedTensor`, and the functions that all-gather and reshard it."""
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
+from typing_extensions import override
 
-from dszero.distributed import ranks
+from dszero.distributed import order, ranks
 from dszero.errors import ShardError
+from dszero.state import gather_on_use
 from dszero.state.flat_shard import FlatShardSpec, covers
-from dszero.utils.data_assignment import WithoutStorage
 
 aten = torch.ops.aten
 _COPIES_AND_FILLS = {
     aten._to_copy, aten.alias, aten.clone, aten.copy_, aten.detach, aten.detach_, aten.empty_like, aten.fill_,
-    aten.masked_fill_, aten.ones_like, aten.to, aten.zero_, aten.zeros_like,
+    aten.masked_fill_, aten.ones_like, aten.zero_, aten.zeros_like,
 }  # fmt: skip
+_ADVICE = (
+    "An op on a sharded tensor all-gathers it, so every rank must run it. For one rank's own work, let every rank "
+    "enter `with dszero.gathered(module):` around it, with grads=True for gradients."
+)
 
 
-class ShardedTensor(WithoutStorage):
+class ShardedTensor(gather_on_use.GatheredOnUse):
     """A tensor that reports the full shape, but stores only this rank's flat shard, in `local`.
 
-    Element-wise ops act on the shard. All other ops raise: they would need a collective, which hangs the job if only
-    one rank calls it.
+    Element-wise ops act on the shard. All other ops all-gather the tensor, so every rank must run them.
     """
 
+    copies_weights_whole: ClassVar[bool] = False
+    """Whether what the user computes from a weight is a plain tensor. It is if the model fits, to outlive the run."""
+    refusal: ClassVar[Callable[[], None] | None] = None
+    """Raises if the ranks cannot communicate now."""
+
+    weight_number: int | None = None
+    """Identifies the weight on all ranks, if the user's code has taken this tensor from one."""
     local: Tensor
     aliases: "list[weakref.ref[ShardedTensor]] | None" = None
     split: FlatShardSpec  # type: ignore[assignment]
@@ -44,8 +55,6 @@ class ShardedTensor(WithoutStorage):
         self.split = split
         return self
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is aten._foreach_zero_.default:
@@ -55,12 +64,11 @@ class ShardedTensor(WithoutStorage):
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         model = next(operand for operand in operands if isinstance(operand, cls))
         target = (kwargs or {}).get("out", args[0]) if func._schema.is_mutable else None
-        if not (
-            (torch.Tag.pointwise in func.tags or func.overloadpacket in _COPIES_AND_FILLS)
-            and (target is None or isinstance(target, cls))
-            and all(operand.split == model.split for operand in operands if isinstance(operand, cls))
-        ):
-            refuse(func.overloadpacket.__name__)
+        if func is aten.equal.default and all(isinstance(each, cls) and each.split == model.split for each in args):
+            model._meet("equal")
+            return args[0].shape == args[1].shape and not ranks.any_rank(not args[0].local.equal(args[1].local))
+        if not _runs_on_shards(func, operands, model, target):
+            return gather_on_use.run(func, args, kwargs or {})
 
         def own_part(operand: Tensor) -> Tensor:
             if isinstance(operand, cls):
@@ -70,11 +78,42 @@ class ShardedTensor(WithoutStorage):
         args, kwargs = tree_map_only(Tensor, own_part, (args, kwargs or {}))
         result = func(*args, **kwargs)
         if target is not None:
+            if target.weight_number is not None and target.aliases is not None and order.CollectiveOrder.current:
+                order.CollectiveOrder.current.note_edit()
             return target
         wrapped = cls(result, model.split, model.shape)
+        wrapped.weight_number = model.weight_number
         if func.is_view and model.aliases is not None:
             wrapped.note_in(model.aliases)
         return wrapped
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether every rank holds all of it, as it does of a weight that has been unsharded."""
+        return self.weight_number is not None and self.split == FlatShardSpec.copied(
+            self.numel(), ranks.world_size(), 0
+        )
+
+    @override
+    def all_gather(self, operation: str) -> Tensor:
+        if self.is_whole:
+            return self.local.view(self.shape)
+        self._meet(operation)
+        with torch._C._DisableFuncTorch():
+            return full_tensor(self)
+
+    def _meet(self, operation: str) -> None:
+        if ShardedTensor.refusal:
+            ShardedTensor.refusal()
+        if not order.can_meet():
+            refuse(operation)
+        what = "tensor" if self.weight_number is None else "weight"
+        description = f"reads a sharded {what} of shape {tuple(self.shape)}"
+        order.meet(order.CollectiveOp(description, _ADVICE, self.weight_number or 0))
+
+    @override
+    def write_back(self, whole: Tensor) -> None:
+        self.local.copy_(local_shard(whole, self.split))
 
     def note_in(self, aliases: "list[weakref.ref[ShardedTensor]]") -> None:
         """Adds this tensor to `aliases`, along with every view that is later taken of it."""
@@ -95,11 +134,13 @@ class ShardedTensor(WithoutStorage):
         if isinstance(value, ShardedTensor) and value.aliases is not None:
             self.note_in(value.aliases)
 
-    def before_becoming_data(self) -> NoReturn:
-        raise ShardError(
-            "`x.data = y` needs a whole y, and this rank holds a shard of it. On every rank, take y inside "
-            "`with dszero.gathered(module):`, or use dszero.tensors.read and .write."
-        )
+    @override
+    def before_becoming_data(self) -> None:
+        if self.aliases is not None and not self.is_whole:
+            raise ShardError(
+                "`x.data = y` cannot make x share the memory of y, of which this rank holds a shard. Assign y.clone()."
+            )
+        super().before_becoming_data()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {self.local.numel()} elements here)"
@@ -107,18 +148,29 @@ class ShardedTensor(WithoutStorage):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise ShardError(
-            "This rank holds only a shard of this tensor, so it cannot be saved by itself. Call "
-            "trainer.save_checkpoint(path) on every rank, or take the weights inside `with dszero.gathered(module):`."
-        )
+
+def _runs_on_shards(func: Any, operands: list[Tensor], model: ShardedTensor, target: Any) -> bool:
+    if not (torch.Tag.pointwise in func.tags or func.overloadpacket in _COPIES_AND_FILLS):
+        return False
+    if not (target is None or isinstance(target, ShardedTensor)) or len(func._schema.returns) > 1:
+        return False
+    sharded = [each for each in operands if isinstance(each, gather_on_use.GatheredOnUse)]
+    if not all(
+        isinstance(each, ShardedTensor) and (each.split, each.shape) == (model.split, model.shape) for each in sharded
+    ):
+        return False
+    others = [each.shape for each in operands if each.ndim and each.shape != model.shape]
+    if others and torch.broadcast_shapes(model.shape, *others) != model.shape:
+        return False
+    if target is not None or func.overloadpacket in (aten.alias, aten.detach) or model.weight_number is None:
+        return True
+    return not (model.is_whole or (ShardedTensor.copies_weights_whole and order.can_meet()))
 
 
 def refuse(operation: str) -> NoReturn:
     raise ShardError(
-        f"`{operation}` needs a whole tensor, and this rank holds a shard of it. Run it on every rank inside "
-        "`with dszero.gathered(module):`, with grads=True for gradients, or use dszero.tensors.read, .norm and .write, "
-        "or self.clip_gradients. To keep p.grad whole after every backward, set gather_gradients=True."
+        f"`{operation}` needs a whole tensor, and this rank holds a shard of it. Outside a run, call "
+        "trainer.save_checkpoint(path) on every rank, or let every rank enter `with dszero.gathered(module):`."
     )
 
 
@@ -165,11 +217,13 @@ def gather_to_rank_zero(tensor: ShardedTensor) -> Tensor:
     group = ranks.host_group()
     if ranks.rank():
         if own.stop > own.start:
+            ranks.note_point_to_point(group)
             dist.send(tensor.local.cpu().contiguous(), 0, group)
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     result.view(-1)[own] = tensor.local
     for owner in filter(None, tensor.split.owners()):
+        ranks.note_point_to_point(group)
         dist.recv(result.view(-1)[tensor.split.of(owner)], owner, group)
     return _from_chunks(result, tensor.split)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.distributed import ranks
+from dszero.distributed import order, ranks
 from dszero.errors import PipelineError, ShardError
 from dszero.state.elementwise import is_elementwise
 from dszero.state.flat_shard import FlatShardSpec
@@ -24,6 +24,7 @@ from dszero.state.params import owners
 from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor, all_gather_in_place, full_tensor, local, local_shard, resharded
 from dszero.state.unguarded import runs_unguarded
+from dszero.utils.dtypes import has_master
 
 _views: "weakref.WeakKeyDictionary[ShardView, None]" = weakref.WeakKeyDictionary()
 
@@ -107,20 +108,20 @@ class ShardView:
         shards = self.engine.shards
         device = self.engine.state_device
         for param, master in list(masters.items()):
-            if param.dtype == torch.float32:
+            if not has_master(param) or master.shape != shape_of(param):
                 self.masters.pop(param, None)
             elif param in shards:
                 shards[param].master.copy_(local(resharded(master, shards[param].split, device)))
                 self.masters.pop(param, None)
             else:
                 self.masters[param] = resharded(master, self.shard_spec_of(param), device)
-        self.masters.update({p: shard.wrap(shard.master) for p, shard in shards.items() if p.dtype != torch.float32})
+        self.masters.update({p: shard.wrap(shard.master) for p, shard in shards.items() if has_master(p)})
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 for param in filter(optimizer.state.__contains__, group["params"]):
                     split = shards[param].split if param in shards else self._resting_split(param)
                     split = split if self.is_elementwise(optimizer) else None
-                    place_state(optimizer.state[param], group, shape_of(param), split, device)
+                    place_state(optimizer.state[param], group, shape_of(param), split, device, param.dtype)
                     self.engine.store(optimizer.state[param])
 
     def _resting_split(self, param: Tensor) -> FlatShardSpec | None:
@@ -140,7 +141,7 @@ class ShardView:
     def require_all_ranks(self) -> None:
         if self.in_micro_batch:
             raise PipelineError(
-                "dszero.tensors and dszero.gathered need every rank, and inside a step the stages of a pipeline are at "
+                "Reading sharded state needs every rank, and inside a step the stages of a pipeline are at "
                 "different micro-batches. Move the call to a hook, such as on_train_batch_end."
             )
 
@@ -159,7 +160,10 @@ class ShardView:
     def weight(self, param: Tensor) -> Tensor:
         """Returns the weight as the module stores it, as opposed to its fp32 master."""
         owner = owners.owner_of(param)
-        return owner.sharded_weight(param) if owner and not owner.is_gathered(param) else param.data
+        if owner is None or owner.is_gathered(param):
+            return param.data
+        shard = owner.sharded_weight(param)
+        return ShardedTensor(shard.local, shard.split, shard.shape)  # Unlike the user's alias, its copies stay shards.
 
     def master(self, param: Tensor) -> Tensor:
         """Returns the weight in full precision. The result may alias the live storage, so do not write to it."""
@@ -212,6 +216,8 @@ class ShardView:
             self.require_present()
         self.require_all_ranks()
         self.send_local_writes()
+        if self.engine and any(map(owners.owner_of, params)):
+            order.meet(order.CollectiveOp("enters `dszero.gathered`", "Every rank must enter it.", len(params)))
         holder = object()
         sharded = {p: p.grad for p in params if grads and isinstance(p.grad, ShardedTensor)}
         with ExitStack() as scope:

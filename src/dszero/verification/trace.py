@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
@@ -15,6 +14,7 @@ from typing_extensions import override
 
 from dszero import tensors
 from dszero.distributed import ranks
+from dszero.namespaces import LightningModule, PortableCallback, Trainer, seed_everything
 from dszero.state.gradients import parameters_of
 from dszero.verification.report import Difference, Verification, limit_for
 
@@ -25,7 +25,7 @@ Key = tuple[int, str, str | None]
 """A step, a quantity and a parameter name."""
 
 
-class Trace(Callback):
+class Trace(PortableCallback):
     needs_whole_gradients = False
 
     def __init__(self, steps: int, seed: int, has_buffers: bool) -> None:

@@ -15,17 +15,26 @@ from torch.optim import Optimizer
 from dszero.distributed.dims import ParallelDims
 from dszero.distributed.order import CollectiveOrder
 from dszero.errors import ShardError, some
-from dszero.state.gradients import gradients_aside, parameters_of, set_gradient, take_gradients, unfrozen
+from dszero.state.gradients import frozen, gradients_aside, parameters_of, set_gradient, take_gradients, unfrozen
 from dszero.state.optimizer_state import State
 from dszero.state.params import functorch, owners
+from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor, local, local_shard, resharded
 from dszero.state.unguarded import guarded, runs_unguarded, unguarded
 from dszero.state.view import ShardView
+from dszero.utils.dtypes import master_dtype
 from dszero.utils.patching import do_nothing, replaced
+from dszero.zero.averaging import averaged, used_anywhere
 from dszero.zero.initialize import initialize
 from dszero.zero.layouts.stage3 import Stage3Layout
 from dszero.zero.offload.offload import Offload
+from dszero.zero.other_dtypes import OtherDtypes
 from dszero.zero.reduction import Arrivals, Gradients, HookReduction, Reduction
+
+_REPEATED_GRADIENT = (
+    "DeepSpeed could not follow this backward. The usual cause is a weight that is used in a reentrant checkpoint or "
+    "a nested backward, and elsewhere too: pass use_reentrant=False, or use stage 1."
+)
 
 
 class Root(nn.Module):
@@ -47,10 +56,7 @@ def _explaining_assertions() -> Iterator[None]:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if not frame.f_globals.get("__name__", "").startswith("deepspeed."):
             raise
-        raise ShardError(
-            "DeepSpeed could not follow this backward. The usual cause is a weight that is used in a reentrant "
-            "checkpoint and elsewhere too: pass use_reentrant=False, or use stage 1."
-        ) from error
+        raise ShardError(_REPEATED_GRADIENT) from error
 
 
 class Engine:
@@ -70,6 +76,7 @@ class Engine:
         *,
         dims: ParallelDims,
         device: torch.device,
+        dtype: torch.dtype,
         offload: Offload,
         order: CollectiveOrder,
         fp32_gradients: bool,
@@ -83,20 +90,31 @@ class Engine:
         self.arrivals = Arrivals()
         self.pending = False
         """Whether `p.grad` holds local gradients that still need a reduction."""
+        self.is_in_backward = False
+        self._has_one_group = dims.world_size == dims.size("dp_shard", "sp")
         self._fp32_gradients = fp32_gradients
         self._lent: list[weakref.ref[ShardedTensor]] = []
         gradients = take_gradients(params)
         with ExitStack() as scope, unfrozen(params):
-            self.layout, self._proxy = initialize(self.root, params, config, dims, device, offload, scope)
+            others = [param for param in params if param.dtype != dtype]
+            own = [param for param in params if param.dtype == dtype]
+            if others and not own:  # ZeRO refuses to start with nothing to train.
+                self.root.filler = nn.Parameter(torch.zeros(dims.world_size, dtype=dtype, device=device))
+                own = [self.root.filler]
+            with frozen(others):
+                self.layout, self._proxy = initialize(self.root, own, config, dims, device, offload, scope)
+            self._others = OtherDtypes(others, config["zero_optimization"]["stage"] > 0, self.state_device)
             for param in params:
                 scope.enter_context(param.register_post_accumulate_grad_hook(self.arrivals.note))
             if owners.has_sharded_weights(view.module):
                 scope.enter_context(functorch.gathering_inputs())
             self.deepspeed = self.layout.engine
-            self.shards = self.layout.shards
-            self.reduction: Reduction = HookReduction(self.layout, self.arrivals, order)
+            shards = self.layout.shards | self._others.shards
+            self.shards = {param: shards[param] for param in params}
+            self.reduction: Reduction = HookReduction(self.layout, self.arrivals, order, view)
             order.reset()
-            self.layout.check_order(order)
+            self.layout.check_order(order, may_branch=dims.world_size == dims.dp_shard > 1)
+            self._order = order
             owners.follow_storage(view.module)
             for weight, gradient in gradients.items():
                 set_gradient(weight, resharded(gradient, self.shards[weight].split, self.state_device))
@@ -110,14 +128,21 @@ class Engine:
         vars(self.deepspeed._config).update(entries)
 
     def needs_restart(self) -> bool:
-        """Whether a trainable parameter is unknown to this engine. At stage 3, unknown frozen ones count too."""
+        """Whether a trainable parameter is new or resized. At stage 3, new frozen ones count too."""
         view = self.view
         if any(param.requires_grad for param in self._frozen):
             return True
+        if any(shape_of(param) != shard.shape for param, shard in self.shards.items()):
+            return True
         if isinstance(self.layout, Stage3Layout):
             return not view.params.issuperset(view.module.parameters())
+        return bool(self._added())
+
+    def _added(self) -> list[Tensor]:
+        """Returns the parameters that the module and an optimizer have gained since the engine started."""
+        view = self.view
         added = {param for optimizer in view.optimizers for param in parameters_of(optimizer)} - view.params
-        return bool(added) and not added.isdisjoint(view.module.parameters())
+        return [param for param in view.module.parameters() if param in added] if added else []
 
     # For the shard view
 
@@ -147,7 +172,7 @@ class Engine:
         view.send_local_writes()
         if adaptive:
             adaptive.before_backward(will_step=sync)
-        with _explaining_assertions(), unguarded():
+        with _explaining_assertions(), unguarded(), replaced(self, "is_in_backward", True):
             self._backward(functools.partial(_run_guarded, run), loss, sync, scale)
         if adaptive:
             adaptive.after_backward()
@@ -163,23 +188,51 @@ class Engine:
         held = {} if self.pending else self._take_gradients()
         self._reclaim_gradient_memory(held)
         defer = self.layout.can_defer and not (sync or held or self._fp32_gradients)
-        reduced, in_place = self.reduction.backward(run, loss, held, scale, defer)
+        outside: Gradients = {}
+
+        def run_and_set_aside() -> None:
+            run()
+            if not defer:
+                outside.update(take_gradients(self._others.shards))
+                scope.enter_context(frozen(self._others.shards))  # Stage 0 would reduce zeros for them.
+
+        with ExitStack() as scope:
+            reduced, in_place = self.reduction.backward(run_and_set_aside, loss, held, scale, defer)
         self.pending = defer
+        self._average_added()
         if defer:
             return
 
+        outside |= self.layout.late_gradients
+        for param, gradient in averaged(self._outside_buckets(outside), outside, self.device):
+            gradient = self.shard_of(param, gradient)
+            reduced[param] = reduced[param].add_(gradient) if param in reduced else gradient
         for param, shard in self.shards.items():
             gradient = reduced.get(param)
             earlier = None if param in in_place else held.get(param)
             if gradient is not None and (scale is not None or self._fp32_gradients):
                 # fp16 cannot hold a small gradient once it is unscaled.
-                gradient = gradient.float() if scale is None else gradient.float().div_(scale)
+                gradient = gradient.to(master_dtype(gradient.dtype))
+                gradient = gradient if scale is None else gradient.div_(scale)
             if earlier is not None:
                 gradient = earlier if gradient is None else gradient.add_(earlier)
             gradient = None if gradient is None else shard.wrap(gradient)
             if self.layout.reuses_gradient_memory and isinstance(gradient, ShardedTensor):
                 gradient.note_in(self._lent)
             set_gradient(param, gradient)
+
+    def _outside_buckets(self, local: Gradients) -> list[Tensor]:
+        """Returns the parameters of which some rank has a gradient that the engine has not reduced."""
+        late = self.layout.late_anywhere
+        self.layout.late_gradients = {}
+        return [*late, *used_anywhere(list(self._others.shards), local)]
+
+    def _average_added(self) -> None:
+        """Serves a parameter that was made inside this step. Its optimizer steps it whole, until the next engine."""
+        if self._has_one_group and (added := self._added()):
+            local = take_gradients(added)
+            for param, gradient in averaged(used_anywhere(added, local), local, self.device):
+                param.grad = gradient.clone()
 
     def _take_gradients(self) -> Gradients:
         """Empties `p.grad`, and returns this rank's shard of what was there."""
@@ -214,6 +267,7 @@ class Engine:
     def prepare_for_step(self, are_gradients_final: bool = True) -> None:
         """Finishes pending reductions and writes, so that an optimizer reads up-to-date gradients and weights."""
         self.view.require_present()
+        self._order.end_step(goes_on=self.view.in_step)
         self.reduce_pending(scale=None)
         self.recall_state()
         self.view.send_local_writes()
@@ -226,9 +280,13 @@ class Engine:
         """Calls `update` to step the masters of each group of parameters, and then all-gathers the new weights."""
         assert self._proxy is not None
         self.layout.follow_edits()
+        if self._others.shards:
+            self._others.follow_edits()
+            _run_guarded(update, list(self._others.shards))
+            self._others.publish()
         self.deepspeed.set_gradient_accumulation_boundary(True)
         on_step = replaced(self._proxy, "update", lambda flat: _run_guarded(update, self.layout.members(flat)))
-        with on_step, gradients_aside(self.shards):  # DeepSpeed's step clears all gradients.
+        with on_step, gradients_aside([*self.shards, *self._added()]):  # DeepSpeed's step clears all gradients.
             self.layout.step(lambda param: optimizer.state.get(param, {}))
         self.deepspeed._global_grad_norm = None
 

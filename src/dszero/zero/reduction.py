@@ -10,6 +10,7 @@ from torch import Tensor
 from dszero.distributed import ranks
 from dszero.distributed.order import CollectiveOrder
 from dszero.errors import ShardError
+from dszero.state.view import ShardView
 from dszero.utils.patching import replaced
 from dszero.zero.layouts.base import Layout
 
@@ -58,10 +59,11 @@ class Reduction(Protocol):
 
 
 class HookReduction:
-    def __init__(self, layout: Layout, arrivals: Arrivals, order: CollectiveOrder) -> None:
+    def __init__(self, layout: Layout, arrivals: Arrivals, order: CollectiveOrder, view: ShardView) -> None:
         self._layout = layout
         self._arrivals = arrivals
         self._order = order
+        self._view = view
         self.overwrites_gradients = layout.overwrites_gradients
 
     def backward(
@@ -75,10 +77,11 @@ class HookReduction:
                 earlier[param].mul_(scale)
         # `engine.backward` would call `loss.backward` itself, and so bypass the module's own `backward` hook.
         engine._backward_prologue()
+        self._order.begin_backward()
         arrived: dict[Tensor, int] = {}
         with self._arrivals.sent_to(lambda param: arrived.setdefault(param, len(arrived) + 1)):
             run()
-        self._order.end_step()
+        self._order.end_step(goes_on=self._view.in_step)
         used = [] if defer else self._agree_on_used_parameters(arrived)
         engine._backward_epilogue()
         return {} if defer else self._layout.take_reduced({*used, *in_place}), in_place
@@ -89,8 +92,10 @@ class HookReduction:
         layout = self._layout
         used = [param in arrivals or layout.has_gradient(param) for param in params]
         layout.after_backward()
+        uses = [2 if param in layout.late_gradients else is_used for param, is_used in zip(params, used, strict=True)]
         order = hash(tuple(arrivals.get(param, 0) for param in params)) // 2
-        *anywhere, highest, lowest = ranks.all_reduce_max([*used, order, -order])
+        *anywhere, highest, lowest = ranks.all_reduce_max([*uses, order, -order])
+        layout.late_anywhere = [param for param, count in zip(params, anywhere, strict=True) if count == 2]
         params = [param for param, is_used in zip(params, anywhere, strict=True) if is_used]
         layout.before_reduction(params, alike=highest == -lowest)
         for param in params:

@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
 from lightning_utilities.core.apply_func import apply_to_collection
+from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -22,6 +20,7 @@ from dszero.distributed import ranks
 from dszero.distributed.dims import ParallelDims
 from dszero.errors import ConfigError
 from dszero.frontends.trainer import checks
+from dszero.namespaces import Trainer, TrainerFn
 from dszero.planning.planner import free_disk_bytes
 from dszero.planning.profiling import profile_of
 from dszero.state.params import owners

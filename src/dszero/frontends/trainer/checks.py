@@ -3,20 +3,12 @@
 from collections.abc import Iterator
 
 import torch
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import (
-    GradientAccumulationScheduler,
-    ModelCheckpoint,
-    StochasticWeightAveraging,
-    WeightAveraging,
-)
-from lightning.pytorch.plugins import MixedPrecision, Precision
-from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
 from dszero.config.validate import AUTO
+from dszero.namespaces import Trainer, is_overridden, namespace_of
 from dszero.zero import capacity
 
 _HOST = torch.device("cpu")
@@ -26,8 +18,9 @@ def trainer_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
     if (device := trainer.strategy.root_device.type) not in ("cpu", "cuda"):
         yield f"accelerator={device!r} is not supported. Use 'cuda' or 'cpu'."
     plugin = type(trainer.precision_plugin)
+    stock = namespace_of(trainer).plugins
     for name in ("optimizer_step", "clip_gradients", "clip_grad_by_norm", "clip_grad_by_value"):
-        if getattr(plugin, name) not in (getattr(Precision, name), getattr(MixedPrecision, name)):
+        if getattr(plugin, name) not in (getattr(stock.Precision, name), getattr(stock.MixedPrecision, name)):
             yield f"{plugin.__name__}.{name} would not run: dszero steps and clips the shards. Use the module's hooks."
     if settings.checkpoint.format == "sharded" and not isinstance(trainer.strategy.checkpoint_io, AtomicCheckpointIO):
         yield (
@@ -37,15 +30,16 @@ def trainer_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
 
 
 def callback_problems(trainer: Trainer, settings: Settings) -> Iterator[str]:
+    stock = namespace_of(trainer).callbacks
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         name = type(callback).__name__
-        averages = isinstance(callback, WeightAveraging | StochasticWeightAveraging)
-        if averages and settings.shards_weights:
+        averages = isinstance(callback, (stock.StochasticWeightAveraging, getattr(stock, "WeightAveraging", ())))
+        if averages and settings.is_pipelined:
             yield f"{name} needs whole weights, and {settings.sharding} shards them. Use dszero.callbacks.ShardedEMA."
         key = "gradient_accumulation_steps"
-        if isinstance(callback, GradientAccumulationScheduler) and settings.deepspeed.get(key, AUTO) != AUTO:
+        if isinstance(callback, stock.GradientAccumulationScheduler) and settings.deepspeed.get(key, AUTO) != AUTO:
             yield f'{settings.deepspeed.where(key)} conflicts with {name}. Set the key to "auto".'
-        if isinstance(callback, ModelCheckpoint) and settings.checkpoint.async_save:
+        if isinstance(callback, stock.ModelCheckpoint) and settings.checkpoint.async_save:
             if callback.save_last == "link":
                 yield "checkpoint.async_save would let save_last='link' point at nothing yet. Use save_last=True."
             unique = not callback.filename or "{step" in callback.filename or "{epoch" in callback.filename

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities import CombinedLoader
-
 from dszero.config.document import Document
 from dszero.config.resolve import BATCH_KEYS, Facts
 from dszero.config.validate import AUTO
+from dszero.namespaces import Trainer, namespace_of
 
 
 class LoopFacts:
@@ -34,7 +32,8 @@ class LoopFacts:
 
 def batch_size_of(loaders: Any) -> int | None:
     """Returns the per-rank batch size, or None unless all loaders report the same one."""
-    combined = loaders if isinstance(loaders, CombinedLoader) else CombinedLoader(loaders)
+    kind = namespace_of(loaders).utilities.CombinedLoader
+    combined = loaders if isinstance(loaders, kind) else kind(loaders)
     sizes = {
         getattr(getattr(loader, "batch_sampler", None), "batch_size", getattr(loader, "batch_size", None))
         for loader in combined.flattened

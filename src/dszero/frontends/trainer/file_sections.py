@@ -3,13 +3,11 @@
 import functools
 from collections.abc import Iterator
 
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch.optim import Optimizer
 
 from dszero.config.document import Document
 from dszero.errors import ConfigError
+from dszero.namespaces import LightningModule, Trainer, is_overridden, namespace_of
 from dszero.zero.optim.sections import build_optimizer, build_scheduler
 
 
@@ -43,7 +41,8 @@ def set_up_optimizers(trainer: Trainer, document: Document) -> Iterator[str]:
         else:
             steps = lambda: trainer.estimated_stepping_batches  # noqa: E731
             scheduler = build_scheduler(document, strategy.optimizers[0], steps, strategy.root_device)
-            strategy.lr_scheduler_configs.append(LRSchedulerConfig(scheduler, interval="step"))
+            config = namespace_of(trainer).utilities.types.LRSchedulerConfig(scheduler, interval="step")
+            strategy.lr_scheduler_configs.append(config)
     except ConfigError as error:
         yield from error.problems
 

@@ -3,17 +3,16 @@
 import math
 from typing import Any, NoReturn
 
-from lightning.fabric.utilities.data import has_iterable_dataset
-from lightning.pytorch import Callback, LightningModule, Trainer
 from typing_extensions import override
 
 from dszero.distributed import ranks
 from dszero.errors import ConfigError, some
+from dszero.namespaces import LightningModule, PortableCallback, Trainer, fabric
 
 _MORE = -1
 
 
-class RequireEqualLoaders(Callback):
+class RequireEqualLoaders(PortableCallback):
     _is_a_stream = False
 
     @override
@@ -22,7 +21,9 @@ class RequireEqualLoaders(Callback):
         is_empty = trainer.num_training_batches == math.inf and fetcher.done and not fetcher.fetched
         counts = ranks.all_gather_object(0 if is_empty else trainer.num_training_batches)
         loaders = trainer.fit_loop._combined_loader.flattened  # type: ignore[union-attr]
-        self._is_a_stream = ranks.any_rank(fetcher.length is None or any(map(has_iterable_dataset, loaders)))
+        self._is_a_stream = ranks.any_rank(
+            fetcher.length is None or any(map(fabric.utilities.data.has_iterable_dataset, loaders))
+        )
         steps_left = trainer.max_steps - trainer.global_step if trainer.max_steps >= 0 else math.inf
         needed = trainer.fit_loop.epoch_loop.batch_progress.current.ready + steps_left * trainer.accumulate_grad_batches
         if len(set(counts)) > 1 and needed >= min(counts):

@@ -5,9 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch.distributed as dist
-from lightning.fabric.utilities.device_dtype_mixin import _update_properties
-from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.states import TrainerFn
 from lightning_utilities.core.rank_zero import rank_zero_info
 
 from dszero.config.memory import format_bytes
@@ -22,13 +19,14 @@ from dszero.frontends.trainer.file_sections import set_up_optimizers
 from dszero.frontends.trainer.micro_batches.splitter import StepSplitter
 from dszero.frontends.trainer.stepper import Stepper
 from dszero.launch.hydra_job import HydraJob
+from dszero.namespaces import Trainer, TrainerFn, set_device_property
 from dszero.parallel.context import Context
 from dszero.runner.checks import moved_weights_problems
 from dszero.runner.footprint import gathering_bytes
 from dszero.runner.runner import Runner
 from dszero.state.params import owners
 from dszero.state.view import ShardView
-from dszero.utils.patching import replaced
+from dszero.utils.patching import OwnHook, replaced
 
 
 class Session:
@@ -47,7 +45,7 @@ class Session:
         module = trainer.lightning_module
         ranks.raise_together(self._parallel_problems())
         runner.shard(trainer.precision_plugin.convert_module)
-        _update_properties(module, runner.device, None)  # Sets `module.device`, even with the weights on the host.
+        set_device_property(module, runner.device)  # Even with the weights on the host.
         problems = list(checks.trainer_problems(trainer, runner.settings))
         if runner.context.training:
             self.stepper = Stepper(trainer, runner)
@@ -61,6 +59,8 @@ class Session:
             undo.enter_context(shared_batches.syncing_metrics(runner.dims))
         if self.stepper:
             undo.enter_context(replaced(trainer.precision_plugin, "clip_gradients", self.stepper.clip_gradients))
+        if self.stepper and not hasattr(module, "no_sync"):  # Between steps, `trainer.model` is the module itself.
+            undo.enter_context(replaced(module, "no_sync", OwnHook(runner.no_sync)))
         undo.enter_context(replaced(trainer, "_run_stage", self._start_and_run))
 
     def _start_and_run(self) -> Any:

@@ -5,17 +5,18 @@ from contextlib import contextmanager
 from typing import Any
 
 import torchmetrics.metric
-from lightning.pytorch import LightningModule
-from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor
 
 from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
+from dszero.namespaces import LightningModule, pl
 from dszero.utils.patching import replaced
+
+_takes = pl.utilities.signature_utils.is_param_in_hook_signature
 
 
 def step_problems(module: LightningModule) -> Iterator[str]:
     for name in ("training_step", "validation_step", "test_step", "predict_step"):
-        if is_param_in_hook_signature(getattr(module, name), "dataloader_iter", explicit=True):
+        if _takes(getattr(module, name), "dataloader_iter", explicit=True):
             yield f"{name} takes dataloader_iter, but several ranks must share each batch. Take the batch instead."
 
 

@@ -6,16 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.trainer import call
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
+from lightning_utilities.core.rank_zero import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from dszero.distributed import ranks
 from dszero.distributed.heartbeat import Heartbeat
 from dszero.launch.failures import Terminated
+from dszero.namespaces import LightningModule, PortableCallback, Trainer, TrainerFn, namespace_of
 from dszero.utils.patching import all_replaced
 
 _TERMINATE = 1
@@ -44,7 +41,7 @@ def flagging_signals(trainer: Trainer, heartbeat: Heartbeat) -> Iterator[None]:
         raise
 
 
-class StopOnSignal(Callback):
+class StopOnSignal(PortableCallback):
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
         self._step = 0
@@ -52,7 +49,7 @@ class StopOnSignal(Callback):
 
     def __reduce__(self) -> Any:
         """Pickles as a no-op callback, since a copy has no run to stop."""
-        return Callback, ()
+        return PortableCallback, ()
 
     @override
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
@@ -68,7 +65,7 @@ class StopOnSignal(Callback):
             self._has_waited = True
         else:
             # Lightning would call this hook after the callbacks, and the resumed run will not repeat this batch.
-            call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
+            namespace_of(trainer).trainer.call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
             self._save_and_stop(trainer)
 
     @override
@@ -92,7 +89,8 @@ class StopOnSignal(Callback):
 
     def _save_and_stop(self, trainer: Trainer) -> NoReturn:
         paths = []
-        callbacks = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+        kind = namespace_of(trainer).callbacks.ModelCheckpoint
+        callbacks = [each for each in trainer.checkpoint_callbacks if isinstance(each, kind)]
         if callbacks and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             callback = max(callbacks, key=lambda each: bool(each.save_last))
             with all_replaced(callback, save_last=True, save_weights_only=False):

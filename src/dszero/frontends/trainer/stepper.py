@@ -6,17 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.plugins import Precision
-from lightning.pytorch.utilities import GradClipAlgorithmType
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from dszero.config.settings import Settings
+from dszero.frontends.base import loss_scale_for
+from dszero.namespaces import Trainer, is_overridden
 from dszero.runner.runner import Runner
-from dszero.zero.loss_scale import DeepSpeedLossScale, LossScale, TorchLossScale
+from dszero.zero.loss_scale import DeepSpeedLossScale
 
 _BEFORE_STEP = ("on_before_optimizer_step", "configure_gradient_clipping")
 _AFTER_BACKWARD = ("on_after_backward",)
@@ -31,7 +28,7 @@ class Stepper:
         self.clipped: Tensor | None = None
         self._clipping: Tensor | None = None
         settings = runner.settings
-        runner.loss_scale = _loss_scale(self.plugin, settings, trainer)
+        runner.loss_scale = loss_scale_for(self.plugin, settings, runner.device)
         gathers = settings.gather_gradients if settings.shards_state else False
         view.all_gathers_gradients = gathers is True
         self._before_step = _overriders(trainer, _BEFORE_STEP) if gathers else []
@@ -63,13 +60,11 @@ class Stepper:
         self,
         optimizer: Optimizer,
         clip_val: float = 0.0,
-        gradient_clip_algorithm: GradClipAlgorithmType = GradClipAlgorithmType.NORM,
+        gradient_clip_algorithm: str = "norm",
     ) -> None:
         """Replaces the precision plugin's `clip_gradients`."""
         if clip_val > 0:
-            self._clipping = self.runner.clip(
-                optimizer, clip_val, gradient_clip_algorithm == GradClipAlgorithmType.VALUE
-            )
+            self._clipping = self.runner.clip(optimizer, clip_val, gradient_clip_algorithm == "value") > clip_val
 
     def _gathered_for(self, hooks: list[str]) -> AbstractContextManager[None]:
         # Gather the weights too: torch rejects `p.grad = ...` on a partitioned parameter, and `p.norm()` would be 0.
@@ -90,24 +85,11 @@ def _calling(reduced: Callable[[Callable[[], None]], None], loss: Tensor) -> Ten
     return loss.as_subclass(Loss)
 
 
-def _loss_scale(plugin: Precision, settings: Settings, trainer: Trainer) -> LossScale | None:
-    device = trainer.strategy.root_device
-    scaler = getattr(plugin, "scaler", None)
-    if scaler is not None and scaler.is_enabled():
-        return TorchLossScale(scaler, device)
-    if plugin.precision == "16-true":
-        return DeepSpeedLossScale({**settings.deepspeed.get("fp16", {}), "enabled": True}, device)
-    return None
-
-
 def _overriders(trainer: Trainer, hooks: tuple[str, ...]) -> list[str]:
     """Returns the user's overrides of `hooks`, except in classes that set `needs_whole_gradients = False`."""
-    owners = [(trainer.lightning_module, LightningModule), *((each, Callback) for each in trainer.callbacks)]  # type: ignore[attr-defined]
     return [
         f"{type(owner).__name__}.{hook}"
-        for owner, parent in owners
+        for owner in (trainer.lightning_module, *trainer.callbacks)  # type: ignore[attr-defined]
         for hook in hooks
-        if getattr(owner, "needs_whole_gradients", True)
-        and hasattr(parent, hook)
-        and is_overridden(hook, owner, parent)
+        if getattr(owner, "needs_whole_gradients", True) and is_overridden(hook, owner)
     ]

@@ -1,126 +1,74 @@
 """The strategy, which wires Lightning's hooks to the `Runner` and to the checkpoints."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import importlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
+from types import MappingProxyType
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from lightning.fabric.plugins import ClusterEnvironment
-from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.core.optimizer import LightningOptimizer
-from lightning.pytorch.plugins import CheckpointIO, Precision
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.types import STEP_OUTPUT
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from dszero.checkpoint.full import AtomicCheckpointIO
 from dszero.checkpoint.manager import Checkpoints
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS
-from dszero.config.settings import Settings, parse_settings
+from dszero.config.settings import Settings
 from dszero.distributed import ranks
-from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
-from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, StepError, raise_problems
-from dszero.frontends.trainer import auto, file_sections, joining
+from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, StepError
+from dszero.frontends import joining
+from dszero.frontends.base import ShardedStrategy
+from dszero.frontends.trainer import auto, file_sections
+from dszero.frontends.trainer.launcher import Launcher
 from dszero.frontends.trainer.micro_batches.splitter import hooks_may_edit_batch
+from dszero.frontends.trainer.multiprocess import MultiprocessLauncher
 from dszero.frontends.trainer.session import Session
 from dszero.frontends.trainer.supervision import TrainerSupervision
+from dszero.namespaces import (
+    STEP_OUTPUT,
+    DDPStrategy,
+    LightningModule,
+    Trainer,
+    TrainerFn,
+    namespace_of,
+)
 from dszero.runner.building import building_sharded
 from dszero.state.view import ShardView
 from dszero.utils.dtypes import HALF_DTYPES
 from dszero.utils.patching import replaced
-from dszero.zero.engine import engine_of
-from dszero.zero.loss_scale import DeepSpeedLossScale, LossScale
+from dszero.zero.loss_scale import DeepSpeedLossScale
 from dszero.zero.optim.routing import attach_optimizers
-from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
 _RAISED_ON_EVERY_RANK = (ConfigError, CheckpointError, NonFiniteError)
 
 
-class DSZeroStrategy(DDPStrategy):
+class DSZeroStrategy(ShardedStrategy, DDPStrategy):
     """Trains as DDP does, with the model's state sharded by DeepSpeed. `docs/settings.md` describes the arguments."""
 
     strategy_name = "dszero"
 
-    def __init__(
-        self,
-        *,
-        stage: int | str | None = None,
-        offload: OffloadConfig | Mapping[str, Any] | None = None,
-        pipeline: PipelineConfig | Mapping[str, Any] | None = None,
-        parallel: ParallelConfig | Mapping[str, Any] | None = None,
-        compile: CompileConfig | Mapping[str, Any] | None = None,
-        activation_checkpointing: bool | str | Sequence[str | type] = False,
-        checkpoint: CheckpointConfig | Mapping[str, Any] | None = None,
-        gather_gradients: bool | str = "auto",
-        optimizer_sharding: str = "auto",
-        deepspeed: Mapping[str, Any] | PathLike | None = None,
-        timeout: timedelta | float | None = None,
-        start_method: str = "popen",
-        process_group_backend: str | None = None,
-        cluster_environment: ClusterEnvironment | None = None,
-        accelerator: Accelerator | None = None,
-        parallel_devices: list[torch.device] | None = None,
-        checkpoint_io: CheckpointIO | None = None,
-        precision_plugin: Precision | None = None,
-        **unknown: Any,
-    ) -> None:
-        ours = {
-            "stage": stage,
-            "offload": offload,
-            "pipeline": pipeline,
-            "parallel": parallel,
-            "compile": compile,
-            "activation_checkpointing": activation_checkpointing,
-            "checkpoint": checkpoint,
-            "gather_gradients": gather_gradients,
-            "optimizer_sharding": optimizer_sharding,
-            "deepspeed": deepspeed,
-            "start_method": start_method,
-        }
-        lightnings: dict[str, Any] = {
-            "process_group_backend": process_group_backend,
-            "cluster_environment": cluster_environment,
-            "accelerator": accelerator,
-            "parallel_devices": parallel_devices,
-            "checkpoint_io": checkpoint_io,
-            "precision_plugin": precision_plugin,
-        }
-        self.settings = self._given = parse_settings({**ours, "timeout": timeout, **unknown}, lightnings)
-        self.shard_view: ShardView | None = None
-        self._session: Session | None = None
-        self._supervision: TrainerSupervision | None = None
-        # These outlast the session that set them.
-        self._loss_scale: LossScale | None = None
-        self._clipped: Tensor | None = None
-        self._config: dict[str, Any] | None = None
-        self._compile_report: dict[str, Any] = {}
-        self._healthy = True
-        super().__init__(timeout=self.settings.timeout or dist.constants.default_pg_timeout, **lightnings)
+    subprocess_launcher = Launcher
+    multiprocess_launcher = MultiprocessLauncher
 
-    @property
-    def engine(self) -> Any:
-        """The live `DeepSpeedEngine`, or None while there is none."""
-        engine = engine_of(self.shard_view)
-        return engine.deepspeed if engine else None
+    _session: Session | None = None
+    _supervision: TrainerSupervision | None = None
+    # These outlast the session that set them.
+    _clipped: Tensor | None = None
+    _config: dict[str, Any] | None = None
+    _compile_report: Mapping[str, Any] = MappingProxyType({})
+    _healthy = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what `connect` builds, for `start_method="spawn"`."""
+        return {name: value for name, value in vars(self).items() if name not in ("shard_view", "_checkpoints")}
 
     @property
     def deepspeed_config(self) -> dict[str, Any] | None:
         """The dict that the latest engine was given."""
         return (self._session and self._session.runner.config) or self._config
-
-    @property
-    def loss_scale(self) -> float | None:
-        """What the loss is multiplied by in fp16. None in any other precision."""
-        return self._loss_scale.value if self._loss_scale else None
 
     @property
     def clipped(self) -> Tensor | None:
@@ -135,16 +83,7 @@ class DSZeroStrategy(DDPStrategy):
     @property
     def compile_report(self) -> dict[str, Any]:
         """What the compiler has done on this rank, in the current or the latest run. See `docs/compiling.md`."""
-        return self._session.runner.context.compile_report() if self._session else self._compile_report
-
-    def wait_for_checkpoint(self) -> None:
-        """Waits for a background save, and raises if it failed. Every rank must call this."""
-        if self.shard_view is not None:
-            self._checkpoints.background.finish()
-
-    @property
-    def _dims(self) -> ParallelDims:
-        return ParallelDims.of(self.settings.parallel, self.world_size, self.global_rank, self.settings.pipeline.stages)
+        return self._session.runner.context.compile_report() if self._session else dict(self._compile_report)
 
     @property
     def _running(self) -> Session:
@@ -155,7 +94,20 @@ class DSZeroStrategy(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
-        self._launcher = joining.create_launcher(self, self.settings.start_method)
+        if namespace_of(self.accelerator) is not namespace_of(self):  # The Trainer is of the other package.
+            self._become(namespace_of(self.accelerator).__name__)
+        assert self.cluster_environment is not None
+        if self.settings.start_method == "popen":
+            joining.require_script(self.num_processes)
+            self._launcher = self.subprocess_launcher(self.cluster_environment, self.num_processes, self.num_nodes)
+        else:
+            self._launcher = self.multiprocess_launcher(self, self.settings.start_method)
+
+    def _become(self, package: str) -> None:
+        if type(self) is not DSZeroStrategy or package != "pytorch_lightning":
+            right = "dszero.pytorch_lightning" if package == "pytorch_lightning" else "dszero"
+            raise ConfigError(f"This Trainer comes from `{package}`. Use {right}.DSZeroStrategy, or derive from it.")
+        self.__class__ = importlib.import_module("dszero.pytorch_lightning").DSZeroStrategy
 
     def supervise(self, trainer: Trainer, call: Callable[[], Any]) -> Any:
         """The launcher runs each call of the Trainer through this, on each rank."""
@@ -164,22 +116,13 @@ class DSZeroStrategy(DDPStrategy):
 
     @override
     def setup_distributed(self) -> None:
-        with joining.joining(self, self._timeout or dist.constants.default_pg_timeout):
+        with self._joining():
             super().setup_distributed()
         if self._supervision:
             self._supervision.heartbeat.start()
-        joining.require_same_sweep_job()
-        raise_problems(self._dims.problems())
-        self._data_parallel_group()
+        self._check_ranks()
 
     # Data parallelism: ranks that share a batch count once
-
-    @property
-    @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        if not self._dims.shares_batches:
-            return super().distributed_sampler_kwargs
-        return {"num_replicas": self._dims.dp, "rank": self._dims.dp_rank}
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
@@ -187,17 +130,11 @@ class DSZeroStrategy(DDPStrategy):
 
     @override
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        # `LightningModule.all_gather` passes the world group if the user has passed none.
-        return super().all_gather(
-            tensor, self._data_parallel_group() if group in (None, dist.group.WORLD) else group, sync_grads
-        )
+        return super().all_gather(tensor, self._group_for(group), sync_grads)
 
     @override
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return not ranks.any_rank(not decision) if all else ranks.any_rank(bool(decision))
-
-    def _data_parallel_group(self) -> dist.ProcessGroup | None:
-        return self._dims.group(*DATA_PARALLEL) if dist.is_initialized() else None
 
     # Set-up and teardown
 
@@ -248,15 +185,17 @@ class DSZeroStrategy(DDPStrategy):
             self._loss_scale = session.runner.loss_scale
             self._checkpoints.note_what_trains()
         if self._supervision:
-            if self.settings.start_method == "fork":
-                self._supervision.require_no_new_weights()
+            if self.settings.start_method != "popen":
+                self._supervision.require_no_new_weights(self.settings.start_method)
             self._supervision.add_callbacks()
 
     @DDPStrategy.optimizers.setter  # type: ignore[attr-defined]
     def optimizers(self, optimizers: list[Optimizer]) -> None:
-        DDPStrategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
+        lightning = namespace_of(self)
+        lightning.strategies.Strategy.optimizers.fset(self, optimizers)
         if self.shard_view is not None:
-            plain = [each.optimizer if isinstance(each, LightningOptimizer) else each for each in optimizers]
+            wrapper = lightning.core.optimizer.LightningOptimizer
+            plain = [each.optimizer if isinstance(each, wrapper) else each for each in optimizers]
             attach_optimizers(self.shard_view, plain)
 
     @override
@@ -378,15 +317,6 @@ class DSZeroStrategy(DDPStrategy):
 
     # Checkpoints
 
-    @property
-    @override
-    def checkpoint_io(self) -> CheckpointIO:
-        return AtomicCheckpointIO() if self._checkpoint_io is None else super().checkpoint_io
-
-    @checkpoint_io.setter
-    def checkpoint_io(self, io: CheckpointIO) -> None:
-        self._checkpoint_io = io
-
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         if self._supervision:
@@ -412,7 +342,8 @@ class DSZeroStrategy(DDPStrategy):
         self._checkpoints.background.after_success(functools.partial(super().remove_checkpoint, filepath))
 
     @override
-    def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
+    def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = False) -> dict[str, Any]:
+        """The default is that of Lightning before 2.6. Later versions always pass `weights_only`."""
         assert self.shard_view is not None
         self.shard_view.attach()
         self._note_built_weights()

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning.pytorch import Trainer
-
 from dszero.errors import CheckpointError, ConfigError, some
-from dszero.frontends.trainer.launcher import child_failure
+from dszero.frontends.joining import child_failure
 from dszero.frontends.trainer.loaders import RequireEqualLoaders
 from dszero.frontends.trainer.signals import StopOnSignal, flagging_signals
 from dszero.launch.failures import Supervision
 from dszero.launch.workers import bound_workers
+from dszero.namespaces import Trainer
 
 
 class TrainerSupervision:
@@ -24,12 +23,13 @@ class TrainerSupervision:
         with flagging_signals(self._trainer, self.heartbeat), bound_workers():
             return self._supervision.run(call)
 
-    def require_no_new_weights(self) -> None:
-        """Checks that forked ranks built no new parameters, since their weights return to the parent's module."""
+    def require_no_new_weights(self, start_method: str) -> None:
+        """Checks that the ranks built no new parameters, since their weights return to the parent's module."""
         if built := self._parameter_names() ^ self._names_at_launch:
             raise ConfigError(
-                f"start_method='fork' cannot return weights that only the ranks have built: {some(sorted(built))}. "
-                "Build them in __init__, call model.configure_model() before the Trainer, or run a script."
+                f"start_method={start_method!r} cannot return weights that only the ranks have built: "
+                f"{some(sorted(built))}. Build them in __init__, call model.configure_model() before the Trainer, "
+                "or use start_method='popen'."
             )
 
     def add_callbacks(self) -> None:

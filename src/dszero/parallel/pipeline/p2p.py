@@ -11,6 +11,7 @@ import torch.distributed as dist
 from deepspeed.runtime.pipe import p2p, schedule
 from torch import Tensor
 
+from dszero.distributed import ranks
 from dszero.parallel.pipeline.stage import Crossing, Stage
 
 
@@ -116,20 +117,24 @@ class Instructions:
 
     def _send(self, tensor: Tensor, stage: int) -> None:
         if tensor.numel():
+            ranks.note_point_to_point(None)
             p2p.send(tensor.detach().to(self.device).contiguous(), stage)
 
     def _receive(self, shape: Sequence[int], dtype: torch.dtype, stage: int) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.device)
         if tensor.numel():
+            ranks.note_point_to_point(None)
             p2p.recv(tensor, stage)
         return tensor
 
     def _send_numbers(self, numbers: Sequence[int], stage: int, dtype: torch.dtype = torch.int64) -> None:
         if numbers:
+            ranks.note_point_to_point(self._hosts)
             dist.send(torch.tensor(list(numbers), dtype=dtype, device="cpu"), group=self._hosts, group_dst=stage)
 
     def _receive_numbers(self, count: int, stage: int, dtype: torch.dtype = torch.int64) -> list[int]:
         numbers = torch.empty(count, dtype=dtype, device="cpu")
         if count:
+            ranks.note_point_to_point(self._hosts)
             dist.recv(numbers, group=self._hosts, group_src=stage)
         return numbers.tolist()

@@ -1,28 +1,30 @@
 """Guards a sharded parameter by intercepting torch ops on it.
 
 Its storage is empty or partial, so a norm would be wrong and an edit lost. Under the guard, user code sees the full
-shape. Inside a step, ops use the tensor that the record's `on_use` returns. Between steps, element-wise ops act on this
-rank's shard, and all others raise. The engine bypasses the guard: see `dszero.state.unguarded`.
+shape. Inside a step, ops use the tensor that the record's `on_use` returns. Between steps, they use a `ShardedTensor`.
+The engine bypasses the guard: see `dszero.state.unguarded`.
 """
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from dszero.errors import ShardError
 from dszero.state.gradients import set_gradient
-from dszero.state.params.record import record_of
-from dszero.state.sharded_tensor import ShardedTensor, full_tensor, local_shard, refuse, require_same_form
+from dszero.state.params.record import ATTRIBUTE, is_of_zero3, record_of, shape_of
+from dszero.state.sharded_tensor import ShardedTensor, full_tensor, local_shard, require_same_form
 from dszero.state.unguarded import runs_unguarded, unguarded
 
 _DATA: Any = Tensor.data
 _ABOUT_SHAPE = {"shape", "ndim", "nbytes", "size", "dim", "numel", "nelement", "ndimension", "__len__"}
 _ABOUT_VALUES = {"data", "T", "mT", "H", "mH", "real"}
 _NOT_ABOUT_VALUES = {
-    "data_ptr", "element_size", "get_device", "is_complex", "is_contiguous", "is_floating_point", "register_hook",
+    "element_size", "get_device", "is_complex", "is_contiguous", "is_floating_point", "register_hook",
     "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad", "new_empty", "new_full", "new_ones",
     "new_tensor", "new_zeros", "__dir__", "__hash__",
 }  # fmt: skip
@@ -33,8 +35,9 @@ def is_guarded(param: Any) -> bool:
 
 
 def guard(param: Any, sharded_weight: Callable[[Any], ShardedTensor]) -> None:
-    """Guards a ZeRO-3 parameter. Its class then follows `ds_status`, so the guard is free while it is all-gathered."""
+    """Guards a ZeRO-3 parameter. Its class follows `ds_status`, so the guard is free while the weight is in use."""
     param.__class__ = _classes(param.__class__, sharded_weight)[0]
+    param.ds_active_sub_modules = _Users(param, param.ds_active_sub_modules)
     param.ds_status = param.ds_status
 
 
@@ -46,6 +49,28 @@ def guard_as_sharded(param: Any, sharded_weight: Callable[[Any], ShardedTensor])
 
 def unguard(param: Any) -> None:
     param.__class__ = getattr(param, "unguarded_class", type(param))
+
+
+class _Users(set[Any]):
+    """The modules that keep a weight all-gathered. With none, the engine may release it before a backward reads it."""
+
+    def __init__(self, param: Any, users: Iterable[Any]) -> None:
+        super().__init__(users)
+        self._param = weakref.ref(param)
+
+    def _update(self) -> None:
+        param: Any = self._param()
+        param.ds_status = param.ds_status
+
+    def add(self, user: Any) -> None:
+        super().add(user)
+        self._update()
+
+    def discard(self, user: Any) -> None:
+        super().discard(user)
+        self._update()
+
+    remove = discard
 
 
 @functools.cache
@@ -60,9 +85,8 @@ def _classes(base: Any, sharded_weight: Callable[[Any], ShardedTensor]) -> tuple
         @ds_status.setter
         def ds_status(self, status: Any) -> None:
             self.__dict__["ds_status"] = status
-            self.__class__ = (
-                Gathered if status.name == "AVAILABLE" and not record_of(self).holds_model_shard else Sharded
-            )
+            is_held = status.name == "AVAILABLE" and (self.ds_active_sub_modules or self.ds_persist)
+            self.__class__ = Gathered if is_held and not record_of(self).holds_model_shard else Sharded
 
         def _set_data(self, value: Tensor) -> None:
             if torch._C._is_torch_function_enabled():
@@ -73,9 +97,13 @@ def _classes(base: Any, sharded_weight: Callable[[Any], ShardedTensor]) -> tuple
         data = property(_DATA.__get__, _set_data)
 
         def __deepcopy__(self, memo: Any) -> Any:
-            copy = base.__deepcopy__(self, memo)
-            copy.__class__ = base
+            ordinary = _ordinary(self, sharded_weight, "deepcopy")
+            copy = ordinary.__deepcopy__(memo)
+            memo.pop(id(ordinary), None)  # It dies here, and another object may get its id.
             return copy
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return _ordinary(self, sharded_weight, "pickle").__reduce_ex__(protocol)
 
     class Sharded(Gathered):
         data = _DATA
@@ -85,11 +113,11 @@ def _classes(base: Any, sharded_weight: Callable[[Any], ShardedTensor]) -> tuple
             with unguarded():
                 return _for_the_user(func, args, kwargs or {}, cls, sharded_weight)
 
-        def __deepcopy__(self, memo: Any) -> None:
-            refuse("deepcopy")
-
         def __repr__(self) -> str:
             return f"Parameter of {sharded_weight(self)}"
+
+        def __format__(self, spec: str) -> str:
+            return format(self.data, spec) if spec else repr(self)
 
     return Gathered, Sharded
 
@@ -105,24 +133,31 @@ def _for_the_user(
         return func(*args, **kwargs)
     if name in _NOT_ABOUT_VALUES or (is_attribute and name not in _ABOUT_SHAPE | _ABOUT_VALUES):
         return func(*args, **kwargs)
-    if name == "equal" and all(isinstance(each, nn.Parameter) for each in args):
-        return args[0] is args[1]  # `BaseFinetuning` uses this to check whether an optimizer has a parameter.
+    if name == "data_ptr":  # Inside a step, a kernel is about to read it.
+        _on_use(args[0])
+        return func(*args)
+    if name == "equal" and len(args) == 2 and shape_of(args[0]) != shape_of(args[1]):
+        return False
 
     def sliced(param: Tensor) -> Tensor:
-        if name == "backward":  # The parameter is in `inputs`, so it only receives a gradient.
+        if name in ("backward", "grad"):  # The parameter is in `inputs`, so it only receives a gradient.
             return param
         if name not in _ABOUT_SHAPE and (provided := _on_use(param)) is not None:
             return provided
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
-        if follows_gradient and param.requires_grad and torch.is_grad_enabled():
-            refuse(name)
-        return record_of(param).for_user(sharded_weight(param))
+        is_recorded = follows_gradient and param.requires_grad and torch.is_grad_enabled()
+        if name not in _ABOUT_SHAPE and not is_recorded and _is_available(param):
+            return param  # The engine has kept it for later, and would overwrite an edit of the shard.
+        shard = record_of(param).for_user(sharded_weight(param))
+        return _differentiable(param, shard) if is_recorded else shard
 
     given, kwargs = tree_map_only(sharded_class, sliced, (args, kwargs))
     if func.__name__ == "__set__" and name == "data":
         return _replace_data(args[0], given[0], given[1], sharded_weight)
     if func.__name__ == "__set__" and isinstance(given[0], ShardedTensor):
         return given[0].copy_(given[1])
+    if name in ("tolist", "numpy"):  # torch's own would ask for the storage.
+        return getattr(given[0], name)(**kwargs)
     return func(*given, **kwargs)
 
 
@@ -131,6 +166,10 @@ def _for_the_user(
 @runs_unguarded
 def _replace_data(param: Any, target: Tensor, value: Tensor, sharded_weight: Callable[[Any], ShardedTensor]) -> None:
     """Implements `param.data = value`. The engine owns the shard's memory, so existing aliases move to a copy."""
+    on_resize = record_of(param).on_resize
+    if on_resize and (target.shape, target.dtype) != (value.shape, value.dtype):
+        on_resize(param, value.clone() if isinstance(value, ShardedTensor) else value)
+        return
     require_same_form(target, value)
     shard = sharded_weight(param)
     storage = shard.local
@@ -153,12 +192,54 @@ def _replace_data(param: Any, target: Tensor, value: Tensor, sharded_weight: Cal
         value.note_in(record.aliases)
 
 
-def gathered_for(operation: str, tensor: Any) -> Any:
-    """Returns `tensor` for an op that bypasses the guard. A sharded weight is all-gathered if possible, or raises."""
-    if not (is_guarded(tensor) and type(tensor).data is _DATA):
+def gathered_for(tensor: Any) -> Any:
+    """Returns a stand-in for `tensor` that is safe in an op that bypasses the guard, as `Function.apply` does."""
+    if not (is_guarded(tensor) and type(tensor).data is _DATA) or record_of(tensor).holds_model_shard:
         return tensor
-    provided = _on_use(tensor)
-    return refuse(operation) if provided is None else provided
+    with unguarded():
+        provided = _on_use(tensor)
+    return tensor.view_as(tensor) if provided is None else provided
+
+
+def _is_available(param: Any) -> bool:
+    status = vars(param).get("ds_status")
+    return status is not None and status.name == "AVAILABLE" and not record_of(param).holds_model_shard
+
+
+@runs_unguarded
+def _ordinary(param: Any, sharded_weight: Callable[[Any], ShardedTensor], operation: str) -> Any:
+    """Returns the parameter as it would be without dszero, with the user's own attributes."""
+    value = param.data if _is_available(param) else record_of(param).for_user(sharded_weight(param)).read(operation)
+    ordinary = Tensor._make_subclass(param.unguarded_class, value.to(param.device), param.requires_grad)
+    vars(ordinary).update({k: v for k, v in vars(param).items() if not is_of_zero3(k) and k != ATTRIBUTE})
+    return ordinary
+
+
+def _differentiable(param: Tensor, shard: ShardedTensor) -> Tensor:
+    """Links `shard` to `param` in autograd, without all-gathering. Most such results are only logged."""
+    data = param.data
+    _DATA.__set__(param, data.new_empty(()).expand(shard.shape))  # Autograd records the shape now.
+    try:
+        return _Weight.apply(param, shard)
+    finally:
+        _DATA.__set__(param, data)
+
+
+class _Weight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, param: Tensor, shard: ShardedTensor) -> Tensor:
+        ctx.param = param
+        return shard.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        with unguarded():
+            if _on_use(ctx.param) is not ctx.param:  # Autograd can only accumulate into a whole weight.
+                raise ShardError(
+                    "The loss uses a sharded weight outside its layer, and cannot be differentiated there. Under "
+                    "`parallel`, compute that term from the layer's output. Outside a run, use `dszero.gathered`."
+                )
+        return gradient, None
 
 
 def _on_use(param: Tensor) -> Tensor | None:

@@ -109,6 +109,7 @@ def unshard(param: Any) -> None:
     else:
         guard.unguard(param)
         param.data = full_tensor(sharded_weight(param)).cpu()
+        record_of(param).hand_over(param.data)
         drop_record(param)
 
 

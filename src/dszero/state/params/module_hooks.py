@@ -7,12 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from dszero.state.params.owners import Owner, owner_of
-from dszero.state.params.record import record_of
+from dszero.state.params.record import record_of, spec_of
 from dszero.state.unguarded import guarded, unguarded
 
 
 def install(root: nn.Module) -> None:
     """Installs the hooks on modules that currently have a sharded parameter, and removes them from all others."""
+    for number, param in enumerate(root.parameters()):
+        if spec_of(param):
+            record_of(param).number = number
     for module in root.modules():
         _remove(module)
         if any(_sharded(module)):

@@ -9,22 +9,32 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from dszero.distributed import ranks
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.sharded_tensor import ShardedTensor
 from dszero.state.spec import ParamSpec
 
 ATTRIBUTE = "_dszero"
+_ADDED_BY_ZERO3 = {
+    "aligned_size", "all_gather", "all_gather_coalesced", "convert_to_zero_parameters", "is_external_param", "item",
+    "nvme_swapper", "padding_size", "partition", "partition_gradients", "partition_numel", "reduce_gradients_at_owner",
+    "_z3_optimizer",
+}  # fmt: skip
 
 
 @dataclass
 class ParamRecord:
     spec: ParamSpec
+    number: int = 0
+    """The parameter's position in its module, which is the same on all ranks."""
     sharded: ShardedTensor | None = None
     """The weight as a `ShardedTensor`. The same object is reused, so that tied weights can be detected by identity."""
     aliases: list[weakref.ref[ShardedTensor]] = field(default_factory=list)
     """The views of the weight that the user's code has taken."""
     on_use: Callable[[Any], Tensor | None] | None = None
     """Callback that returns the tensor to compute with when user code uses the sharded weight inside a step."""
+    on_resize: Callable[[Any, Tensor], None] | None = None
+    """Callback for `param.data = x` with another shape or dtype. It stops the engine, and unshards the parameter."""
     is_being_saved: bool = False
     """Whether `state_dict` is running, which must not all-gather the weight."""
 
@@ -38,6 +48,8 @@ class ParamRecord:
     # ZeRO-3
     prefetches: Any = None
     """The engine's registry of all-gathers in flight."""
+    in_state_dict: Tensor | None = None
+    """The all-gathered copy of a persistent weight, once a `state_dict` has aliased it."""
     is_offloaded: bool = False
     on_disk: Tensor | None = None
     """The file-backed partition. While the weight is in use, the engine's `ds_tensor` is an in-memory copy of it."""
@@ -60,7 +72,15 @@ class ParamRecord:
         """Tracks `shard` and its views, so that they keep their values through a later `param.data = x`."""
         if shard.aliases is not self.aliases:
             shard.note_in(self.aliases)
+        shard.weight_number = self.number
         return shard
+
+    def hand_over(self, whole: Tensor) -> None:
+        """Makes the user's aliases of the weight, such as an earlier `state_dict`, aliases of its unsharded data."""
+        for reference in self.aliases:
+            if (alias := reference()) is not None:
+                alias.local = whole.view(-1)
+                alias.split = FlatShardSpec.copied(whole.numel(), ranks.world_size(), 0)
 
 
 def record_of(param: Tensor) -> ParamRecord:
@@ -94,3 +114,7 @@ def drop_record(param: Tensor) -> None:
     record = vars(param).pop(ATTRIBUTE, None)
     if record is not None and record.gradient_check is not None:
         record.gradient_check.remove()
+
+
+def is_of_zero3(attribute: str) -> bool:
+    return attribute.startswith("ds_") or attribute in _ADDED_BY_ZERO3

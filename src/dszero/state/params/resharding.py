@@ -43,6 +43,12 @@ def unshard(module: nn.Module) -> None:
     reshard(module, {})
 
 
+def unshard_one(module: nn.Module, param: Tensor) -> None:
+    if owner := owner_of(param):
+        owner.unshard(param)
+    module_hooks.install(module)
+
+
 def _place(param: Tensor, spec: ParamSpec) -> None:
     param.grad = None
     set_spec(param, spec)

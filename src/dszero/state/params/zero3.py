@@ -10,15 +10,11 @@ from torch import Tensor
 from dszero.distributed import ranks
 from dszero.distributed.dims import ParallelDims
 from dszero.state.params import functorch, guard
-from dszero.state.params.record import ParamRecord, drop_record, record_of, set_spec, spec_of
+from dszero.state.params.record import ParamRecord, drop_record, is_of_zero3, record_of, set_spec, spec_of
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor
 from dszero.state.spec import FlatShard, ParamSpec
 from dszero.state.unguarded import runs_unguarded, unguarded
 
-_METHODS_OF_ZERO3 = {
-    "aligned_size", "all_gather", "all_gather_coalesced", "convert_to_zero_parameters", "is_external_param", "item",
-    "nvme_swapper", "padding_size", "partition", "partition_gradients", "partition_numel", "reduce_gradients_at_owner",
-}  # fmt: skip
 _WHILE_LOADING = "load_state_dict"
 
 
@@ -138,14 +134,23 @@ def unshard(param: Any) -> None:
     value = full_tensor(sharded_weight(param))
     guard.unguard(param)
     param.data = value.to("cpu", param.dtype)
-    for name in [name for name in vars(param) if name.startswith("ds_") or name in _METHODS_OF_ZERO3]:
+    record_of(param).hand_over(param.data)
+    for name in list(filter(is_of_zero3, vars(param))):
         delattr(param, name)
     drop_record(param)
 
 
 def for_state_dict(param: Any) -> Tensor:
     copy = gathered_copy(param)
+    if copy is not None and param.ds_persist:
+        record_of(param).in_state_dict = copy
     return adopt(param).for_user(sharded_weight(param)) if copy is None else copy
+
+
+def keep_memory(param: Any) -> None:
+    """Moves a persistent weight, which each step all-gathers into new memory, back to where a `state_dict` has it."""
+    if (earlier := record_of(param).in_state_dict) is not None:
+        param.data = earlier.copy_(param.data)
 
 
 def before_load(param: Any, value: Tensor) -> Tensor:

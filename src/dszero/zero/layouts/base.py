@@ -31,15 +31,20 @@ class Layout(ABC):
     overwrites_gradients: bool = False
     """Whether each backward overwrites the memory of the earlier gradients, without adding to it."""
 
+    late_anywhere: Sequence[Tensor] = ()
+    """The parameters for which some rank had one of `late_gradients` in the last backward."""
+
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         self.engine = engine
         self.patches = ExitStack()
         self.shards: dict[Tensor, MasterShard] = {}
+        self.late_gradients: dict[Tensor, Tensor] = {}
+        """Local gradients from a nested backward, which arrived after their parameter's reduction."""
         self.copies: list[tuple[Tensor, Tensor]] = []
         """Pairs of an fp32 master that has its own storage and the half-precision weights that are cast from it."""
 
-    def check_order(self, order: CollectiveOrder) -> None:  # noqa: B027
-        """Reports each collective to `order`, if the layout communicates inside a step."""
+    def check_order(self, order: CollectiveOrder, may_branch: bool) -> None:  # noqa: B027
+        """Reports each collective of a step to `order`. With `may_branch`, no rank waits for another in a layer."""
 
     @abstractmethod
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:

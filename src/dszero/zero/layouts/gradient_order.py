@@ -35,7 +35,7 @@ class GradientOrder:
         self._are_alike = True
 
     def add(self, param: Tensor) -> None:
-        if param in self.sent:  # A second gradient, from a reentrant checkpoint. The engine checks that case.
+        if param in self.sent:  # A second gradient under `parallel`. The engine checks that case.
             self._send(param)
         elif param not in self._arrived:
             self._arrived[param] = None

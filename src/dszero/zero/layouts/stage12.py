@@ -1,5 +1,6 @@
 """Layout for ZeRO-1 and -2: full weights in a flat buffer, experts in a second. Each rank steps an equal partition."""
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,7 @@ from typing_extensions import override
 from dszero.distributed import ranks
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.masters import MasterShard
-from dszero.state.params.record import model_spec_of, shape_of
+from dszero.state.params.record import model_spec_of, shape_of, spec_of
 from dszero.state.unguarded import runs_unguarded
 from dszero.utils.patching import drop_attributes
 from dszero.utils.recycling import Recycler
@@ -27,11 +28,15 @@ class Stage12Layout(Layout):
         self.can_defer = not zero.partition_gradients
         self._process = zero.process_gradients
         self._ordering = None
+        self._aside: tuple[Tensor, Tensor | None] | None = None
         if zero.partition_gradients or zero.overlap_comm:
             self._ordering = GradientOrder(
                 params, zero.reduce_bucket_size, self._send, any(map(is_expert, engine.module.parameters()))
             )
             self.patches.enter_context(reduction.ordered_reduction(zero, self._on_arrival))
+            is_plain = not any(map(spec_of, engine.module.parameters()))
+            for param in params if is_plain else ():
+                self.patches.enter_context(param.register_hook(functools.partial(self._before_arrival, param)))
         self.patches.enter_context(reduction.external_loss_scale(zero))
         self.patches.enter_context(reduction.reduction_in_place(zero))
         self.patches.enter_context(reduction.idle_gradient_hooks(zero))
@@ -84,8 +89,26 @@ class Stage12Layout(Layout):
                 self.zero.grads_in_partition_offset = 0
         return ()
 
+    def _before_arrival(self, param: Tensor, _: Tensor) -> None:
+        """Keeps a nested backward from adding to a gradient that the engine has, and may have reduced."""
+        self._put_back()
+        if self._ordering and param in self._ordering.sent and not self.zero._coalesce_grad_reduction:
+            self._aside = param, param.grad
+            param.grad = None
+
+    def _put_back(self) -> Tensor | None:
+        """Undoes `_before_arrival`, keeps what has arrived since as a late gradient, and returns its parameter."""
+        if self._aside is None:
+            return None
+        param, sent = self._aside
+        self._aside = None
+        if (late := param.grad) is not None:
+            self.late_gradients[param] = late.add_(self.late_gradients[param]) if param in self.late_gradients else late
+        param.grad = sent
+        return param
+
     def _on_arrival(self, param: Tensor, _: int) -> None:
-        if self._ordering and not self.zero._coalesce_grad_reduction:
+        if self._put_back() is not param and self._ordering and not self.zero._coalesce_grad_reduction:
             self._ordering.add(param)
 
     def _send(self, param: Tensor) -> None:
@@ -100,6 +123,7 @@ class Stage12Layout(Layout):
 
     @override
     def after_backward(self) -> None:
+        self._put_back()
         if self._ordering:
             self._ordering.finish()
 

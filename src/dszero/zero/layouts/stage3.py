@@ -1,5 +1,6 @@
 """Layout for ZeRO-3: each parameter is sharded evenly, and all-gathered only while its module runs."""
 
+import functools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -15,30 +16,24 @@ from dszero.distributed.order import CollectiveOrder
 from dszero.state.masters import MasterShard
 from dszero.state.params import guard, module_hooks, zero3
 from dszero.state.params.record import record_of, shape_of
-from dszero.state.unguarded import runs_unguarded
+from dszero.state.unguarded import runs_unguarded, unguarded
 from dszero.utils.patching import do_nothing, drop_attributes
-from dszero.zero.layouts.base import Layout
+from dszero.zero.branching import Stage3Branching
+from dszero.zero.layouts.base import Layout, StateOf
 from dszero.zero.mpu import mpu_for
 from dszero.zero.patches import reduction
+from dszero.zero.patches.copying import LEFT_ON_MODULES
 from dszero.zero.patches.experts import mark_for_partitioning
 from dszero.zero.patches.gathering import Gathering
 from dszero.zero.patches.leaf_modules import LeafReduction
 
-_LEFT_ON_MODULES = {
-    "_external_params", "_original_parameters", "_z3_leaf", "all_parameters", "applied_pre_backward_ref_cnt",
-    "post_bwd_fn", "pre_bwd_fn",
-}  # fmt: skip
-_ADDED_TO_MODULES = {
-    "ds_external_parameters", "ds_grads_remaining", "ds_id", "ds_inflight_param_registry", "ds_model_granularity",
-    "ds_recompute_parameters",
-}  # fmt: skip
 _SET_BY_USERS = {"_external_params", "_z3_leaf", "all_parameters", "ds_external_parameters"}
 
 
 def prepare(deepspeed: Any, root: nn.Module, config: dict[str, Any], dims: ParallelDims, device: torch.device) -> None:
     """Prepares `root` for ZeRO-3 and partitions its parameters. Call it before `deepspeed.initialize`."""
     for module in root.modules():  # A copy of another engine's module still has that engine's attributes.
-        drop_attributes(module, (_LEFT_ON_MODULES | _ADDED_TO_MODULES) - _SET_BY_USERS)
+        drop_attributes(module, LEFT_ON_MODULES - _SET_BY_USERS)
     partition(deepspeed, root, config, dims, device)
     if config["zero_optimization"].get("memory_efficient_linear", True):
         deepspeed.zero.Init(config_dict_or_path=config, mpu=mpu_for(dims))._enable_mem_efficient_linear()
@@ -78,10 +73,13 @@ def partition(
 
 class Stage3Layout(Layout):
     reuses_gradient_memory = True
+    _order: CollectiveOrder | None = None
+    _branching: Stage3Branching | None = None
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
         self.zero = zero = engine.optimizer
+        self._arrived: set[Tensor] = set()
         self.gathering = Gathering(engine.module, zero.parameter_offload if params else zero)
         self.patches.enter_context(self.gathering.applied())
         if not params:
@@ -107,10 +105,38 @@ class Stage3Layout(Layout):
                 ]
 
     @override
-    def check_order(self, order: CollectiveOrder) -> None:
-        if not self.engine.is_deepcompile_enabled():  # Its graphs all-gather without the engine's hooks.
-            order.is_active = True
-            self.patches.enter_context(self.gathering.checking(order, self.zero if self.shards else None))
+    def check_order(self, order: CollectiveOrder, may_branch: bool) -> None:
+        if self.engine.is_deepcompile_enabled():  # Its graphs all-gather without the engine's hooks.
+            return
+        zero = self.zero if self.shards else None
+        order.is_active = True
+        self._order = order
+        self.patches.enter_context(self.gathering.checking(order, zero))
+        for param in self.shards:
+            self.patches.enter_context(param.register_hook(functools.partial(self._before_gradient, param)))
+        if may_branch and self.engine.zero_hpz_partition_size() == 1:
+            self._branching = Stage3Branching(self.engine.module, self.gathering, zero, order)
+            self.patches.enter_context(self._branching.applied())
+
+    def _before_gradient(self, param: Tensor, _: Tensor) -> None:
+        """Reduces an earlier gradient from this backward, which a nested backward would add to inside its bucket."""
+        if param in self._arrived and self.gathering.ops and not self.zero._coalesce_grad_reduction:
+            with unguarded():
+                self.gathering.ops.check_another_gradient(param)
+                for dtype, bucket in self.zero.ipg_buckets.items():
+                    if any(each is param for each in bucket.params):
+                        self.zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
+        self._arrived.add(param)
+
+    @property
+    def _has_branched(self) -> bool:
+        return self._order is not None and self._order.has_branched
+
+    @override
+    def after_backward(self) -> None:
+        if self._branching and self._has_branched and self._leaves and self._leaves.params:
+            self._branching.send_leftovers(self._leaves.params)
+            self._branching.wait_for_all()
 
     @override
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -120,8 +146,10 @@ class Stage3Layout(Layout):
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
         self.zero.clear_backward_seen_flag()
         self.gathering.before_backward()
+        self._arrived = set()
         self.zero._coalesce_grad_reduction = False
-        in_place = {p for p, grad in held.items() if grad.numel() and grad.data_ptr() == self._gradients[p].data_ptr()}
+        own = {param: grad for param, grad in held.items() if param in self._gradients and grad.numel()}
+        in_place = {param for param, grad in own.items() if grad.data_ptr() == self._gradients[param].data_ptr()}
         # The engine adds to the buffers of these parameters, and overwrites the others'.
         self.zero._offload_boundary_param_ids = {vars(param)["ds_id"] for param in in_place}
         return in_place
@@ -134,13 +162,13 @@ class Stage3Layout(Layout):
     @override
     def include(self, param: Tensor) -> None:
         """Includes leaf-module parameters only. All ranks have already reduced the others in the same order."""
-        if self._leaves:
+        if self._leaves and not self._has_branched:
             self._leaves.include(param)
 
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
         self.zero._coalesce_grad_reduction = True
-        self.gathering.after_backward()
+        self.gathering.after_backward(settles=self._has_branched)
         if self._leaves:
             self._leaves.end_backward(self.gathering.graph_is_kept)
         return {param: self._gradients[param] for param in params}
@@ -150,6 +178,12 @@ class Stage3Layout(Layout):
         for param in self._partitioned():
             zero3.keep_edits(param)
         super().follow_edits()
+
+    @override
+    def step(self, state_of: StateOf) -> None:
+        super().step(state_of)
+        for param in self.zero.persistent_parameters:
+            zero3.keep_memory(param)
 
     @override
     def keep_for_backward(self, param: Tensor) -> None:
@@ -184,7 +218,7 @@ class Stage3Layout(Layout):
         modules = set(self.engine.module.modules())
         for module in modules:
             module._parameters = dict(dict.items(module._parameters))
-            drop_attributes(module, _LEFT_ON_MODULES | _ADDED_TO_MODULES)
+            drop_attributes(module, LEFT_ON_MODULES)
         for param in self._partitioned():
             drop_attributes(param, {"_z3_optimizer", "ds_z3_leaf_module"})
         stack = parameter_offload.FWD_MODULE_STACK  # An exception in a forward leaves its modules here.

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -113,7 +114,7 @@ def _step_masters(
             shard = engine.shards[param]
             own = optimizer.state.get(param, {})
             if not is_placed(own, shard.shape, shard.split):
-                place_state(own, group, shard.shape, shard.split, engine.state_device)
+                place_state(own, group, shard.shape, shard.split, engine.state_device, param.dtype)
             stand_in = stand_ins[param]
             stand_in.grad = gradients[param].to(shard.master)
             state[stand_in] = {key: local(value) for key, value in own.items()}
@@ -137,7 +138,8 @@ def _run_kernel(
     state: dict[Tensor, State],
     kwargs: dict[str, Any],
 ) -> None:
-    if host_adam := engine.offload.kernel_for(optimizer, groups):
+    is_fp32 = all(param.dtype == torch.float32 for param in state)
+    if is_fp32 and (host_adam := engine.offload.kernel_for(optimizer, groups)):
         host_adam.step(groups, state)
     elif not kwargs and kernels.can_fuse(optimizer, groups, state):
         kernels.step_fused(optimizer, groups, state)

@@ -22,7 +22,7 @@ def can_fuse(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Ten
             for group in groups
         )
         and all(
-            isinstance(tensor, Tensor) and tensor.is_contiguous()
+            isinstance(tensor, Tensor) and tensor.is_contiguous() and not tensor.is_complex()
             for param, own in state.items()
             for tensor in (param, param.grad, *own.values())
         )
@@ -36,7 +36,7 @@ def step_fused(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[T
     }
     for param, own in state.items():
         if own:
-            own["step"] = param.new_full((), float(counts[param]))
+            own["step"] = param.new_full((), float(counts[param]), dtype=torch.float32)
     step_copy(optimizer, [{**group, "fused": True} for group in groups], state)
     for param, count in counts.items():
         state[param]["step"] = count.add_(1)

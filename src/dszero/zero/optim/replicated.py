@@ -13,6 +13,7 @@ from dszero.state.gradients import parameters_of, set_gradient
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor
 from dszero.state.unguarded import runs_unguarded, unguarded
 from dszero.state.view import ShardView
+from dszero.utils.dtypes import master_dtype
 from dszero.zero.engine import Engine
 
 
@@ -50,7 +51,7 @@ def _all_gathered(engine: Engine, optimizer: Optimizer, are_gradients_final: boo
     with view.gathered([], params, grads=True), ExitStack() as scope:
         device = engine.state_device
         for param in filter(engine.shards.__contains__, params):
-            if (param.dtype, param.device) != (torch.float32, device):
+            if (param.dtype, param.device) != (master_dtype(param.dtype), device):
                 scope.enter_context(_as_master(view, param, device))
         memory = {param: param.data for param in params}
         yield
@@ -64,11 +65,11 @@ def _all_gathered(engine: Engine, optimizer: Optimizer, are_gradients_final: boo
 def as_stepped(view: ShardView, optimizer: Optimizer) -> Iterator[None]:
     """Swaps in placeholder data with the step's dtype and device, because torch casts loaded state to match those."""
     assert view.engine is not None
-    blank = torch.empty((), dtype=torch.float32, device=view.engine.state_device)
     with unguarded():
         weights = {param: param.data for param in parameters_of(optimizer) if param in view.engine.shards}
     try:
         for param, weight in weights.items():
+            blank = torch.empty((), dtype=master_dtype(weight.dtype), device=view.engine.state_device)
             _set_data(param, blank.expand(weight.shape))
         yield
     finally:
@@ -83,12 +84,13 @@ def _set_data(param: Tensor, value: Tensor) -> None:
 
 @contextmanager
 def _as_master(view: ShardView, param: Tensor, device: torch.device) -> Iterator[None]:
-    """Presents `param` to the optimizer in fp32, on the device of its optimizer state."""
+    """Presents `param` to the optimizer in full precision, on the device of its optimizer state."""
     weight = param.data
+    dtype = master_dtype(weight.dtype)
     gradient = param.grad
     param.grad = None
-    _set_data(param, full_tensor(view.master(param)).to(device, torch.float32, copy=True))
-    set_gradient(param, None if gradient is None else gradient.to(device, torch.float32))
+    _set_data(param, full_tensor(view.master(param)).to(device, dtype, copy=True))
+    set_gradient(param, None if gradient is None else gradient.to(device, dtype))
     try:
         yield
     finally:

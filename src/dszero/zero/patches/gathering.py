@@ -16,6 +16,7 @@ from dszero.state.params import functorch, zero3
 from dszero.state.params.record import record_of
 from dszero.state.unguarded import runs_unguarded
 from dszero.utils.patching import Changes, OwnHook, all_replaced, do_nothing, on_exit, replaced, reversible, wrap_hooks
+from dszero.zero.patches.copying import picklable_modules
 from dszero.zero.patches.order_checks import Stage3Ops, checked_collective_order
 from dszero.zero.patches.registry import patch
 
@@ -29,10 +30,11 @@ class Gathering:
     def __init__(self, root: nn.Module, gatherer: Any) -> None:
         self._root = root
         self._gatherer = gatherer
+        self.coordinator = gatherer.get_param_coordinator()
         self._paused: list[set[nn.Module]] = []
         self._pinned: dict[Any, None] = {}
         self._has_functional_graph = False
-        self._ops: Stage3Ops | None = None
+        self.ops: Stage3Ops | None = None
         self._handles: list[RemovableHandle] = []
         self.graph_is_kept = False
 
@@ -43,12 +45,14 @@ class Gathering:
         yield self.all_gather_after_writes()
         yield self.any_module_output()
         yield self.all_gather_on_use()
+        yield self.only_partitioned_parameters()
+        yield picklable_modules(self._root)
         wrap_hooks([*self._handles, *self._gatherer.forward_hooks, *self._gatherer.backward_hooks], OwnHook)
 
     def checking(self, order: CollectiveOrder, zero: Any) -> AbstractContextManager[None]:
         """Returns a scope that checks collective order. `zero` is the engine's optimizer, or None in evaluation."""
-        self._ops = Stage3Ops(self._root.get_submodule("module"), order)
-        return checked_collective_order(self._ops, self._gatherer, zero, self.is_paused)
+        self.ops = Stage3Ops(self._root.get_submodule("module"), order)
+        return checked_collective_order(self.ops, self._gatherer, zero, self.is_paused)
 
     @patch
     def all_gather_on_use(self) -> Changes:
@@ -59,9 +63,22 @@ class Gathering:
         from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3 as Linear
 
         yield replaced(Linear, "backward", staticmethod(runs_unguarded(Linear.backward)))
-        coordinator = self._gatherer.get_param_coordinator()
+        coordinator = self.coordinator
         for name in ("reset_step", "release_and_reset_all"):  # Both complete the prefetches that are still in flight.
             yield replaced(coordinator, name, runs_unguarded(getattr(coordinator, name)))
+
+    @patch
+    def only_partitioned_parameters(self) -> Changes:
+        """The engine's step fails on a parameter that the user has put into the model since the engine started."""
+        release = self._gatherer.partition_all_parameters
+
+        def release_partitioned() -> None:
+            module = self._gatherer.module
+            named = [(name, param) for name, param in module.named_parameters() if zero3.is_partitioned(param)]
+            with replaced(module, "named_parameters", lambda **_: named):
+                release()
+
+        yield replaced(self._gatherer, "partition_all_parameters", release_partitioned)
 
     @patch
     def forward_under_functorch(self) -> Changes:
@@ -75,7 +92,7 @@ class Gathering:
                     return
                 if _is_functional(module):
                     self._has_functional_graph = True
-                    for param in filter(zero3.is_partitioned, _weights_of(module)):
+                    for param in filter(zero3.is_partitioned, weights_of(module)):
                         self._keep_gathered(param)
                     if_paused(module)
                     return
@@ -100,7 +117,7 @@ class Gathering:
     def repeatable_backward(self) -> Changes:
         """The engine all-gathers for one backward per forward, so a second one through a retained graph fails."""
         gather = self._gatherer.pre_sub_module_backward_function
-        coordinator = self._gatherer.get_param_coordinator()
+        coordinator = self.coordinator
         release = self._gatherer.post_sub_module_backward_function
 
         def gather_and_pin(module: nn.Module) -> None:
@@ -145,21 +162,22 @@ class Gathering:
 
     def _on_use(self, param: Any) -> Tensor | None:
         """All-gathers a weight that user code accesses in a step outside its module, such as through `parameters()`."""
-        if self._paused or not self._is_in_step:
+        is_computing = self._is_in_step or torch._C._current_graph_task_id() >= 0 or functorch.are_active()
+        if self._paused or not is_computing:
             return None
         self._keep_gathered(param)
         return param
 
     def _keep_gathered(self, param: Any) -> None:
         with functorch.suspended():
-            if self._ops:
-                self._ops.check(param)
+            if self.ops:
+                self.ops.check(param)
             self._await_writes()
             zero3.all_gather(param, _PINNED)
         self.pin(param)
 
     def _pin_weights_of(self, module: nn.Module) -> None:
-        for param in filter(zero3.is_partitioned, _weights_of(module)):
+        for param in filter(zero3.is_partitioned, weights_of(module)):
             self.pin(param)
 
     def pin(self, param: Any) -> None:
@@ -181,7 +199,7 @@ class Gathering:
         self._handles.append(self._root.register_forward_pre_hook(lambda *_: self._await_writes(), prepend=True))
         yield on_exit(self.remove_hooks)
         stream = self._gatherer._DeepSpeedZeRoOffload__allgather_stream
-        coordinator = self._gatherer.get_param_coordinator()
+        coordinator = self.coordinator
         if stream is None:
             return
         gather = coordinator._PartitionedParameterCoordinator__all_gather_params
@@ -199,10 +217,11 @@ class Gathering:
         self.graph_is_kept = False
         self._await_writes()
 
-    def after_backward(self) -> None:
+    def after_backward(self, settles: bool = False) -> None:
+        """With `settles`, it releases every weight, since ranks that took different branches keep different ones."""
         # In a manual step, a later backward may be the one that passes through `torch.func`.
         if not (self.graph_is_kept or (self._has_functional_graph and self._is_in_step)):
-            self._unpin()
+            self.settle() if settles else self._unpin()
 
     @property
     def _is_in_step(self) -> bool:
@@ -235,7 +254,7 @@ class Gathering:
             handle.remove()
 
 
-def _weights_of(module: nn.Module) -> Iterator[Tensor]:
+def weights_of(module: nn.Module) -> Iterator[Tensor]:
     from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
 
     return iter_params(module, vars(module).get("_z3_leaf", False))

@@ -33,7 +33,7 @@ def leaves_only_for_gathering() -> Changes:
 class LeafReduction:
     def __init__(self, zero: Any) -> None:
         self._zero = zero
-        self._params = {param for params in zero.leaf_parameters.values() for param in params}
+        self.params = {param for params in zero.leaf_parameters.values() for param in params}
         self._forwards: Counter[nn.Module] = Counter()
         self._backwards: Counter[nn.Module] = Counter()
         self.sent: set[Tensor] = set()
@@ -58,7 +58,7 @@ class LeafReduction:
         if zero.leaf_parameters:  # `include` covers the cases in which torch warns of our hook.
             warnings.filterwarnings("ignore", "Full backward hook is firing|For backward hooks to be called")
         wrap_hooks(hooks, OwnHook)
-        hooks += [p.register_post_accumulate_grad_hook(self._on_arrival) for p in self._params if p.requires_grad]
+        hooks += [p.register_post_accumulate_grad_hook(self._on_arrival) for p in self.params if p.requires_grad]
         yield from hooks
 
     def _after_forward(self, leaf: nn.Module, *_: Any) -> None:
@@ -92,7 +92,7 @@ class LeafReduction:
                 "A weight of a leaf module is also used outside it. Name a module around both uses in "
                 "deepspeed.zero_optimization.leaf_module, or use stage 2."
             )
-        if param in self._params and param not in self.sent:
+        if param in self.params and param not in self.sent:
             self._zero.reduce_independent_p_g_buckets_and_remove_grads(self._as_sent(param))
 
     def end_backward(self, graph_is_kept: bool) -> None:

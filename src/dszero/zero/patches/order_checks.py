@@ -14,9 +14,11 @@ from dszero.zero.patches.registry import patch
 _FORWARD = "uses {}"
 _BACKWARD = "runs the backward of {}"
 _REDUCTION = "has a gradient for {}"
+_ANOTHER = "has another gradient for {}"
 _ADVICE = (
-    "At stage 3, every rank must use the same ones in the same order. Name the module that chooses between them in "
-    "deepspeed.zero_optimization.leaf_module, or use stage 2."
+    "At stage 3, ranks may use different weights only inside a step, and without `parallel`. For one rank's own work, "
+    "let every rank enter `with dszero.gathered(module):` around it. Under `parallel`, name the module that chooses "
+    "between weights in deepspeed.zero_optimization.leaf_module."
 )
 
 
@@ -25,13 +27,19 @@ class Stage3Ops:
 
     def __init__(self, root: nn.Module, order: CollectiveOrder) -> None:
         names = {id(param): name for name, param in root.named_parameters()}
-        names |= {id(module): some(own, 3) for module in root.modules() if (own := _gathered_by(module, names))}
+        # A module without weights counts too: the engine prefetches at each module, and stops at an unexpected one.
+        names |= {
+            id(each): some(_gathered_by(each, names), 3) or name or "the model" for name, each in root.named_modules()
+        }
         self._order = order
         self._ops = {
             (action, key): CollectiveOp(action.format(name), _ADVICE, number)
             for number, (key, name) in enumerate(names.items())
-            for action in (_FORWARD, _BACKWARD, _REDUCTION)
+            for action in (_FORWARD, _BACKWARD, _REDUCTION, _ANOTHER)
         }
+
+    def check_another_gradient(self, param: object) -> None:
+        self.check(param, _ANOTHER)
 
     def check(self, subject: object, action: str = _FORWARD) -> None:
         if op := self._ops.get((action, id(subject))):

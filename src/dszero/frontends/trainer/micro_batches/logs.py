@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
 from dszero.errors import PipelineError
 from dszero.frontends.trainer.micro_batches.metrics import Metrics
+from dszero.namespaces import LightningModule
 from dszero.parallel.pipeline.placeholder import Placeholder
 from dszero.utils.batches import merge
 

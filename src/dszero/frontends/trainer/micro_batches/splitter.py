@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 
 from dszero.config.pipeline import even_bounds, micro_batch_count
@@ -13,6 +11,7 @@ from dszero.frontends.trainer.micro_batches.logs import repeat_logs
 from dszero.frontends.trainer.micro_batches.metrics import Metrics
 from dszero.frontends.trainer.micro_batches.step import MicroSteps, Results
 from dszero.frontends.trainer.micro_batches.whole_batch import Dimensions
+from dszero.namespaces import PACKAGES, Trainer, is_overridden
 from dszero.state.view import ShardView
 from dszero.utils import batches
 from dszero_configs.schema import PipelineConfig
@@ -61,7 +60,7 @@ def hooks_may_edit_batch(trainer: Trainer) -> bool:
     assert trainer.state.stage is not None
     name = f"on_{trainer.state.stage.dataloader_prefix}_batch_start".replace("_val_", "_validation_")
     hooks = (getattr(owner, name) for owner in (trainer.lightning_module, *trainer.callbacks))  # type: ignore[attr-defined]
-    return any(not getattr(hook, "__module__", "").startswith(("lightning.", "dszero.")) for hook in hooks)
+    return any(not getattr(hook, "__module__", "").startswith((*PACKAGES, "dszero.")) for hook in hooks)
 
 
 def _batch_statistics_problems(module: nn.Module) -> Iterator[str]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from dszero.errors import PipelineError, some
@@ -19,6 +18,7 @@ from dszero.frontends.trainer.micro_batches.metrics import Changes, Metrics
 from dszero.frontends.trainer.micro_batches.tracing import Trace, is_cache
 from dszero.frontends.trainer.micro_batches.weighting import ADVICE, DeclaredWeighting, Weighting
 from dszero.frontends.trainer.micro_batches.whole_batch import Dimensions, PooledInput, WholeBatch
+from dszero.namespaces import LightningModule
 from dszero.parallel.pipeline.placeholder import Placeholder, require_values
 from dszero.parallel.pipeline.stage import EndOfStage
 from dszero.utils import batches

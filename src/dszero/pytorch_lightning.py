@@ -1,0 +1,24 @@
+"""The strategy for a Trainer that is imported from `pytorch_lightning`. dszero's callbacks work in both packages."""
+
+from pytorch_lightning import strategies
+
+from dszero import callbacks
+from dszero.frontends.trainer import launcher, multiprocess, strategy
+from dszero.namespaces import bridge
+
+__all__ = ["DSZeroStrategy", "callbacks"]
+
+
+class _Launcher(launcher.Launcher, bridge(strategies.launchers._SubprocessScriptLauncher)):  # type: ignore[misc]
+    pass
+
+
+class _MultiprocessLauncher(multiprocess.MultiprocessLauncher, bridge(strategies.launchers._MultiProcessingLauncher)):  # type: ignore[misc]
+    pass
+
+
+class DSZeroStrategy(strategy.DSZeroStrategy, bridge(strategies.DDPStrategy)):  # type: ignore[misc]
+    """`dszero.DSZeroStrategy`, derived from `pytorch_lightning`'s `DDPStrategy`."""
+
+    subprocess_launcher = _Launcher
+    multiprocess_launcher = _MultiprocessLauncher

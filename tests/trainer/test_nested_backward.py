@@ -1,0 +1,72 @@
+"""Steps that run more than one backward: under `no_sync`, inside a tensor hook, or in a reentrant checkpoint."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.training import ALONE, Net, assert_trains_as, every_stage
+
+pytestmark = [pytest.mark.ranks]
+
+
+def settings_of(stage, bucket):
+    zero = {"reduce_bucket_size": bucket} | ({"stage3_param_persistence_threshold": 0} if stage == 3 else {})
+    return {"deepspeed": {"zero_optimization": zero}} if stage else None
+
+
+class Chunking(Net):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.automatic_optimization = way, False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        with self.trainer.model.no_sync() if self.trainer.world_size > 1 else nullcontext():
+            loss = self.loss([batch[0], batch[0]])
+            loss.backward() if self.way == "plain" else self.manual_backward(loss)
+        self.manual_backward(self.loss(batch))
+        optimizer.step()
+
+
+@every_stage
+@pytest.mark.parametrize("way", ["plain", "manual_backward"])
+def test_no_sync(stage, way):
+    assert_trains_as(ALONE, stage, lambda: Chunking(way), settings_of(stage, 3000))
+
+
+class Caching(Net):
+    """Gradient caching: embeds without a graph, and runs each chunk again once the gradient of its output is known."""
+
+    def encode(self, tokens):
+        return self.back(torch.tanh(self.hidden(self.embed(tokens))))
+
+    def training_step(self, batch, batch_idx):
+        with torch.no_grad():
+            features = self.encode(batch[0])
+
+        def replay(gradient):
+            with torch.enable_grad():
+                for tokens, part in zip(batch[0].chunk(3), gradient.chunk(3), strict=True):
+                    (self.encode(tokens) * part).sum().backward()
+
+        features.requires_grad_().register_hook(replay)
+        return F.cross_entropy(self.head(features), batch[1])
+
+
+class Reentrant(Net):
+    def training_step(self, batch, batch_idx):
+        features = self.embed(batch[0])
+        for _ in range(2):
+            features = checkpoint(lambda x: self.back(torch.tanh(self.hidden(x))), features, use_reentrant=True)
+        return self.loss(batch) + features.square().mean()
+
+
+@every_stage
+@pytest.mark.parametrize("bucket", [3000, 10**6])
+@pytest.mark.parametrize("kind", [Caching, Reentrant])
+def test_a_weight_gets_several_gradients_in_one_backward(stage, kind, bucket):
+    assert_trains_as(ALONE, stage, kind, settings_of(stage, bucket), accumulate_grad_batches=2, batches=4)
