@@ -149,10 +149,6 @@ def test_bad_arguments():
             tensors.write(module.hidden.weight, "weight", torch.zeros(3))
         with pytest.raises(dszero.ShardError, match="frozen"):
             tensors.write(module.frozen.bias, "grad", torch.zeros(53))
-        with pytest.raises(dszero.ShardError, match="needs a whole tensor"):
-            module.hidden.weight.grad.norm()
-        with pytest.raises(dszero.ShardError, match="needs a whole tensor"):
-            module.embed.weight.data.norm()
 
     assert fit(3, callbacks=[hooks(on_before_optimizer_step=check)], max_steps=1).global_step == 1
 

@@ -62,7 +62,7 @@ def test_it_names_the_step_and_the_parameter_of_a_planted_fault():
 
 @pytest.mark.ranks
 def test_it_catches_a_fault_of_ours():
-    with mock.patch.object(runner, "clip"):
+    with mock.patch.object(runner, "clip", return_value=torch.tensor(0.0)):
         first = verify(gradient_clip_val=0.01).first_difference
     assert (first.step, first.quantity, first.parameter) == (1, "weight", "temperature")
 

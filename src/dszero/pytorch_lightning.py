@@ -8,9 +8,7 @@ from dszero.namespaces import bridge
 
 __all__ = ["DSZeroStrategy", "callbacks"]
 
-
-class _Launcher(launcher.Launcher, bridge(strategies.launchers._SubprocessScriptLauncher)):  # type: ignore[misc]
-    pass
+strategies.launchers._SubprocessScriptLauncher.register(launcher.Launcher)
 
 
 class _MultiprocessLauncher(multiprocess.MultiprocessLauncher, bridge(strategies.launchers._MultiProcessingLauncher)):  # type: ignore[misc]
@@ -20,5 +18,4 @@ class _MultiprocessLauncher(multiprocess.MultiprocessLauncher, bridge(strategies
 class DSZeroStrategy(strategy.DSZeroStrategy, bridge(strategies.DDPStrategy)):  # type: ignore[misc]
     """`dszero.DSZeroStrategy`, derived from `pytorch_lightning`'s `DDPStrategy`."""
 
-    subprocess_launcher = _Launcher
     multiprocess_launcher = _MultiprocessLauncher

@@ -16,7 +16,7 @@ def test_the_tested_versions_are_those_that_the_tests_install():
 
 
 def test_a_version_is_tested_untested_or_unsupported(tmp_path, monkeypatch):
-    for name, version in {"lightning": "2.5.0", "deepspeed": "0.20.99"}.items():
+    for name, version in {"lightning": "2.3.0", "deepspeed": "0.20.99"}.items():
         (folder := tmp_path / f"{name}-{version}.dist-info").mkdir()
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
     monkeypatch.syspath_prepend(tmp_path)

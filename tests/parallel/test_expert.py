@@ -274,8 +274,7 @@ def test_the_users_code_sees_true_shapes_and_never_a_piece(stage):
     def look(trainer, module, *_):
         weight = experts_of(module).down_proj
         assert weight.shape == (4, 32, 40) and dszero.tensors.held(module.state_dict()[name]).numel() == 2 * 32 * 40
-        with pytest.raises(dszero.ShardError, match="needs a whole tensor"):
-            weight.detach().norm()
+        assert_close(weight.detach().norm(), dszero.tensors.read(weight).norm())
         with dszero.gathered(module), torch.no_grad():
             if trainer.is_global_zero:
                 logits.append(module.model(tokens.to(module.device)).logits.cpu())
@@ -366,5 +365,5 @@ class DroppingLayers(Decoder):
 @pytest.mark.ranks(2)
 def test_ranks_that_run_other_experts_inside_a_leaf_module():
     settings = {"deepspeed": {"zero_optimization": {"leaf_module": {"classes": ["Either"]}}}}
-    with pytest.raises(dszero.ShardError, match=r"runs model\.0\.experts, while rank 1 runs model\.1\.experts"):
+    with pytest.raises(dszero.ShardError, match=r"runs model\.0\.experts at .*, while rank 1 runs model\.1\.experts"):
         train(3, DroppingLayers(), settings=settings)

@@ -227,8 +227,7 @@ def test_the_users_code_sees_true_shapes_and_never_a_piece(stage):
     def look(trainer, module, *_):
         weight = module.model.model.layers[0].mlp.down_proj.weight
         assert weight.shape == (32, 40) and dszero.tensors.held(module.state_dict()[name]).numel() == 32 * 20
-        with pytest.raises(dszero.ShardError, match="needs a whole tensor"):
-            weight.detach().norm()
+        assert_close(weight.detach().norm(), dszero.tensors.read(weight).norm())
         with dszero.gathered(module), torch.no_grad():
             twins.append(copy.deepcopy(module.model))
             if trainer.is_global_zero:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning_utilities.core import rank_zero
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -145,7 +146,7 @@ def assert_trains_as(oracle, stage, make=Net, settings=None, callbacks=list, **f
 @contextmanager
 def lightning_log():
     """The lines that Lightning's logger prints on this rank."""
-    lines, logger, handler = [], logging.getLogger("lightning.pytorch"), logging.Handler()
+    lines, logger, handler = [], rank_zero.log, logging.Handler()  # That of the Lightning package imported last.
     handler.emit = lambda record: lines.append(record.getMessage())
     handlers, level, logger.handlers = logger.handlers, logger.level, [handler]
     logger.setLevel(logging.INFO)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 
 import dszero
 from dszero.zero import capacity
+from tests.support.pipelines import Chain
 from tests.support.training import DDP, Net, assert_close, fit, loader, sharded_stages, trainer_for
 from tests.trainer.test_optimizers import Optimized
 from tests.trainer.test_parity import Scheduled
@@ -56,17 +57,15 @@ def changed(change):
 
 ASYNC, SHARDED = {"checkpoint": {"async_save": True}}, {"checkpoint": {"format": "sharded"}}
 REFUSED = {
-    "precision='64-true' is not": lambda: problems(2, precision="64-true"),
     "OwnClipping.clip_grad_by_norm": lambda: problems(2, plugins=[OwnClipping()]),
     "the plugin TorchCheckpointIO": lambda: problems(2, None, SHARDED, plugins=[TorchCheckpointIO()]),
-    "ShardedEMA": lambda: problems(3, callbacks=[StochasticWeightAveraging(0.1)]),
+    "ShardedEMA": lambda: problems(1, Chain(), {"pipeline": {"stages": 2}}, callbacks=[StochasticWeightAveraging(0.1)]),
     "save_last='link'": lambda: problems(2, None, ASYNC, callbacks=[ModelCheckpoint(save_last="link")]),
     "{step}": lambda: problems(2, None, ASYNC, callbacks=[ModelCheckpoint(filename="a", save_top_k=-1)]),
     "conflicts with GradientAccumulationScheduler": lambda: problems(
         2, None, {"deepspeed": {"gradient_accumulation_steps": 1}}, callbacks=[GradientAccumulationScheduler({1: 2})]
     ),
     "embed: sparse": lambda: problems(2, changed(lambda model: setattr(model.embed, "sparse", True))),
-    "back.weight is torch.bfloat16": lambda: problems(2, changed(lambda model: model.back.bfloat16())),
     "shares memory with hidden.bias": lambda: problems(
         1, changed(lambda model: setattr(model.norm.bias, "data", model.hidden.bias.data))
     ),

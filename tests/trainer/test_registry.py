@@ -1,18 +1,11 @@
+import inspect
+
 import lightning as L
 import pytest
 
 import dszero
-from tests.support.commands import python
-
-OTHER_PACKAGE = """
-import sys, {}
-assert "deepspeed" not in sys.modules
-for strategy in ("dszero_stage_3", dszero.DSZeroStrategy()):
-    try:
-        pytorch_lightning.Trainer(strategy=strategy, accelerator="cpu")
-    except dszero.ConfigError as error:
-        print(error)
-"""
+from dszero.config.stock_arguments import ADVICE
+from tests.support.processes import ROOT
 
 
 @pytest.mark.parametrize(("name", "stage"), [("dszero", 2), *((f"dszero_stage_{stage}", stage) for stage in range(4))])
@@ -25,7 +18,20 @@ def test_arguments_of_ddp_reach_it():
     assert (strategy._timeout.total_seconds(), strategy.process_group_backend) == (90, "gloo")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("imports", ["dszero, pytorch_lightning", "pytorch_lightning, dszero"])
-def test_the_other_lightning_package_is_told_what_to_import(imports, tmp_path):
-    assert python("-c", OTHER_PACKAGE.format(imports), cwd=tmp_path).count("from `lightning.pytorch`") == 2
+def test_fabric_has_the_same_names():
+    assert L.Fabric(strategy="dszero_stage_3", accelerator="cpu").strategy.settings.stage == 3
+
+
+STOCK = [L.pytorch.strategies.DeepSpeedStrategy, L.fabric.strategies.DeepSpeedStrategy]
+
+
+@pytest.mark.parametrize(
+    ("stock", "ours"), [(STOCK[0], dszero.DSZeroStrategy), (STOCK[1], dszero.fabric.DSZeroStrategy)]
+)
+def test_each_argument_of_the_stock_strategy_is_taken_or_answered(stock, ours):
+    taken = {*inspect.signature(dszero.DSZeroStrategy).parameters, "precision"}
+    table = (ROOT / "docs/moving.md").read_text()
+    for name in inspect.signature(stock).parameters.keys() - taken:
+        with pytest.raises(dszero.ConfigError) as raised:
+            ours(**{name: 1})
+        assert ADVICE[name] in str(raised.value) and f"`{name}`" in table

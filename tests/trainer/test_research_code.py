@@ -80,10 +80,9 @@ def test_other_hooks_on_gradients(stage, kind):
 
 
 @sharded_stages
-def test_gather_gradients_decides_for_code_outside_hooks(stage):
-    assert_trains_as(DDP, stage, ManualClipping, {"gather_gradients": True})
-    with pytest.raises(dszero.ShardError, match="gather_gradients=True"):
-        fit(stage, ManualClipping())
+@pytest.mark.parametrize("gathers", [True, "auto"])
+def test_code_outside_hooks_can_read_gradients(stage, gathers):
+    assert_trains_as(DDP, stage, ManualClipping, {"gather_gradients": gathers})
 
 
 class Thawing(Net):

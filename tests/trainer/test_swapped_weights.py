@@ -74,26 +74,33 @@ def test_an_average_is_swapped_in_for_a_pipeline():
     assert_trains_as_one_device(piped(), lambda: Averaging("alias"), validate=True)
 
 
-def test_a_slice_cannot_become_the_data_of_a_whole_tensor():
-    model = fit(3, Averaging("alias"), ALL_PARTITIONED)
-    with pytest.raises(dszero.ShardError, match=r"`x.data = y` needs a whole y"):
-        model.hidden.weight.data = model.shadow["hidden.weight"]
-    assert_close(model, fit(DDP))
+def test_an_average_can_become_the_weights_after_the_run():
+    def averaged(stage):
+        model = fit(stage, Averaging("alias"), ALL_PARTITIONED)
+        for name, param in model.named_parameters():
+            param.data = model.shadow[name]
+        return model
 
+    assert_close(averaged(3), averaged(DDP))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_step_by_hand_with_sharded_gradients(stage):
     def descend(trainer, module, optimizer):
         module.hidden.weight.data = module.hidden.weight.data - module.hidden.weight.grad
 
-    with pytest.raises(dszero.ShardError, match=r"`x.data = y` needs a whole y"):
-        fit(2, callbacks=[hooks(on_before_optimizer_step=descend)])
+    assert_trains_as(
+        DDP, stage, Net, ALL_PARTITIONED if stage == 3 else None, lambda: [hooks(on_before_optimizer_step=descend)]
+    )
 
 
-@pytest.mark.parametrize("change", ["type", "shape"])
-def test_a_sharded_weight_keeps_its_shape_and_type(change):
-    def assign(trainer, module):
-        module.embed.weight.data = module.embed.weight.data.double() if change == "type" else torch.zeros(1)
+def test_a_sharded_weight_keeps_its_shape_inside_a_step():
+    class Resizing(Net):
+        def training_step(self, batch, batch_idx):
+            self.embed.weight.data = torch.zeros(1)
 
-    with pytest.raises(dszero.ShardError, match="cannot change a sharded tensor"):
-        fit(3, callbacks=[hooks(on_train_start=assign)])
+    with pytest.raises(dszero.ShardError, match="cannot change its shape or type inside a step"):
+        fit(3, Resizing())
 
 
 @both_formats
@@ -162,12 +169,14 @@ def test_torch_func_inside_a_step(layout, penalty):
     assert_trains_as(DDP, stage, lambda: Transformed(penalty), settings, validate=True)
 
 
-def test_torch_func_on_sharded_weights_between_steps_is_refused():
+def test_torch_func_on_sharded_weights_between_steps():
     def hook(trainer, module):
-        func.grad(lambda weight: weight.square().sum())(module.embed.weight)
+        gradients.append(func.grad(lambda weight: weight.square().sum())(module.embed.weight).detach().cpu())
 
-    with pytest.raises(dszero.ShardError, match=r"`torch.func` needs a whole tensor"):
-        fit(3, callbacks=[hooks(on_train_epoch_end=hook)])
+    gradients = []
+    model = fit(3, callbacks=[hooks(on_train_epoch_end=hook)])
+    assert_close(model, fit(DDP))
+    assert_close(gradients[-1], 2 * model.embed.weight)
 
 
 def features(model, embedded):

@@ -243,10 +243,9 @@ class Reentrant(Net):
         return self.head(features)
 
 
-def test_a_weight_in_two_reentrant_checkpoints_trains_at_stage_1_and_is_explained_at_2():
-    assert_trains_as(ALONE, 1, Reentrant)
-    with pytest.raises(dszero.ShardError, match="use_reentrant=False"):
-        fit(2, Reentrant())
+@every_stage
+def test_a_weight_in_two_reentrant_checkpoints(stage):
+    assert_trains_as(ALONE, stage, Reentrant)
 
 
 class PastTheTrainer(TwoBackwards):

@@ -140,6 +140,18 @@ def stage_3_cannot_repeat_a_backward():
     return True
 
 
+@fault("no_release_in_recomputation")
+def stage_3_releases_weights_in_a_full_recomputation():
+    import deepspeed
+
+    model = nn.Sequential(layers := nn.Sequential(nn.Linear(400, 400), nn.Linear(400, 400)))
+    model.forward = lambda x: deepspeed.checkpointing.non_reentrant_checkpoint(layers, x)
+    engine, _ = bare(3, model, zero_optimization=NOTHING_PERSISTS)
+    with pytest.raises(RuntimeError, match=r"size|shape"):
+        engine.backward(engine(ones().requires_grad_()).sum())
+    return True
+
+
 @fault("any_module_output")
 def stage_3_refuses_an_array_as_output():
     model = nn.Linear(400, 1)
@@ -267,6 +279,25 @@ def it_mixes_up_weights_that_the_ranks_use_in_different_orders():
 def its_parameters_cannot_be_pickled():
     with pytest.raises(TypeError, match="pickle"):
         pickle.dumps(list(bare(2)[1].parameters()))
+    return True
+
+
+@fault("picklable_modules")
+def stage_3_makes_even_a_loss_unpicklable():
+    model = nn.Linear(400, 400)
+    model.loss = nn.MSELoss()
+    with pytest.raises(AttributeError, match="pickle"):
+        pickle.dumps(bare(3, model)[1].loss)
+    return True
+
+
+@fault("only_partitioned_parameters")
+def stage_3_cannot_step_beside_a_new_parameter():
+    engine, model = bare(3)
+    engine.backward(engine(ones()).sum())
+    model[0].extra = nn.Parameter(torch.zeros(1))
+    with pytest.raises(AttributeError, match="ds_"):
+        engine.optimizer._partition_all_parameters()
     return True
 
 

@@ -103,7 +103,8 @@ class Runner:
         undo = self.context.undo
         undo.enter_context(replaced(CollectiveOrder, "current", self.context.order))
         undo.enter_context(replaced(ShardedTensor, "refusal", self.view.require_all_ranks))
-        if self.settings.shards_weights:
+        # A pipeline stage's own weights are plain tensors, so that stage would not join an all-gather.
+        if self.settings.shards_weights and not self.settings.is_pipelined:
             undo.enter_context(replaced(ShardedTensor, "copies_weights_whole", self._fits(self.device)))
 
     def set_optimizers(self, optimizers: Sequence[Optimizer]) -> None:

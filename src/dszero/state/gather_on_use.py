@@ -125,7 +125,7 @@ def run(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     result = func(*given, **options)
     for work in tree_leaves(result) if func.namespace == "c10d" else ():
         if isinstance(work, torch.ScriptObject):
-            work.wait()
+            work.wait()  # type: ignore[attr-defined]
     for key, base in {id(each.base): each.base for each in written}.items():
         base.write_back(wholes[key])
     return tree_map_only(Tensor, lambda each: originals.get(id(each), each), result) if written else result

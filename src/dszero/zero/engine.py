@@ -16,6 +16,7 @@ from dszero.distributed.dims import ParallelDims
 from dszero.distributed.order import CollectiveOrder
 from dszero.errors import ShardError, some
 from dszero.state.gradients import frozen, gradients_aside, parameters_of, set_gradient, take_gradients, unfrozen
+from dszero.state.masters import MasterShard
 from dszero.state.optimizer_state import State
 from dszero.state.params import functorch, owners
 from dszero.state.params.record import shape_of
@@ -110,7 +111,7 @@ class Engine:
                 scope.enter_context(functorch.gathering_inputs())
             self.deepspeed = self.layout.engine
             shards = self.layout.shards | self._others.shards
-            self.shards = {param: shards[param] for param in params}
+            self.shards: dict[Tensor, MasterShard] = {param: shards[param] for param in params}
             self.reduction: Reduction = HookReduction(self.layout, self.arrivals, order, view)
             order.reset()
             self.layout.check_order(order, may_branch=dims.world_size == dims.dp_shard > 1)
@@ -204,9 +205,9 @@ class Engine:
             return
 
         outside |= self.layout.late_gradients
-        for param, gradient in averaged(self._outside_buckets(outside), outside, self.device):
-            gradient = self.shard_of(param, gradient)
-            reduced[param] = reduced[param].add_(gradient) if param in reduced else gradient
+        for param, average in averaged(self._outside_buckets(outside), outside, self.device):
+            own = self.shard_of(param, average)
+            reduced[param] = reduced[param].add_(own) if param in reduced else own
         for param, shard in self.shards.items():
             gradient = reduced.get(param)
             earlier = None if param in in_place else held.get(param)

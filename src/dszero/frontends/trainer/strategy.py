@@ -50,8 +50,7 @@ class DSZeroStrategy(ShardedStrategy, DDPStrategy):
 
     strategy_name = "dszero"
 
-    subprocess_launcher = Launcher
-    multiprocess_launcher = MultiprocessLauncher
+    multiprocess_launcher: Any = MultiprocessLauncher
 
     _session: Session | None = None
     _supervision: TrainerSupervision | None = None
@@ -99,7 +98,7 @@ class DSZeroStrategy(ShardedStrategy, DDPStrategy):
         assert self.cluster_environment is not None
         if self.settings.start_method == "popen":
             joining.require_script(self.num_processes)
-            self._launcher = self.subprocess_launcher(self.cluster_environment, self.num_processes, self.num_nodes)
+            self._launcher = Launcher(self.cluster_environment, self.num_processes, self.num_nodes)
         else:
             self._launcher = self.multiprocess_launcher(self, self.settings.start_method)
 

@@ -54,4 +54,4 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     """Sits between `Function.apply` and its C++ base, so it also catches an `apply` that was bound at import."""
     if torch._C._is_torch_function_enabled():
         args = tuple(map(guard.gathered_for, args))
-    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+    return super(_SingleLevelFunction, cls).apply(*args, **kwargs)

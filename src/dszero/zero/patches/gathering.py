@@ -42,6 +42,7 @@ class Gathering:
     def applied(self) -> Changes:
         yield self.forward_under_functorch()
         yield self.repeatable_backward()
+        yield self.no_release_in_recomputation()
         yield self.all_gather_after_writes()
         yield self.any_module_output()
         yield self.all_gather_on_use()
@@ -133,6 +134,19 @@ class Gathering:
 
         yield replaced(self._gatherer, "pre_sub_module_backward_function", runs_unguarded(gather_and_pin))
         yield replaced(self._gatherer, "post_sub_module_backward_function", runs_unguarded(release_if_gathered))
+
+    @patch
+    def no_release_in_recomputation(self) -> Changes:
+        """A forward that is recomputed inside its module's own backward releases the weights under that backward."""
+        coordinator = self.coordinator
+        release = coordinator.release_sub_module
+
+        def release_unless_needed(module: Any, forward: bool = False) -> None:
+            in_backward = coordinator._PartitionedParameterCoordinator__active_backward_submodules
+            if not (forward and module.ds_id in in_backward):
+                release(module, forward)
+
+        yield replaced(coordinator, "release_sub_module", release_unless_needed)
 
     @patch
     def any_module_output(self) -> Changes:
