@@ -204,8 +204,8 @@ class Suffixing(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint, path, storage_options=None):
         super().save_checkpoint(checkpoint, f"{path}.{storage_options or 'own'}")
 
-    def load_checkpoint(self, path, weights_only=None):
-        return super().load_checkpoint(f"{path}.own", weights_only=weights_only)
+    def load_checkpoint(self, path, **options):
+        return super().load_checkpoint(f"{path}.own", **options)
 
 
 @pytest.mark.ranks
@@ -218,6 +218,7 @@ def test_checkpoint_io_plugins(stage, tmp_path):
     model = fit(stage, plugins=[AsyncCheckpointIO()], callbacks=[ModelCheckpoint(tmp_path, "c")])
     dist.barrier()
     assert_close(Net.load_from_checkpoint(tmp_path / "c.ckpt", "cpu"), model, 0)
+    assert_close(fit(stage, Net(1), plugins=[AsyncCheckpointIO()], ckpt_path=tmp_path / "c.ckpt"), model, 0)
 
 
 @pytest.mark.ranks(1)

@@ -17,6 +17,7 @@ from dszero.config.resolve import Facts, conflicts, resolve
 from dszero.config.settings import parse_settings
 from dszero.config.validate import entries
 from dszero.recipes import GPT, TextData
+from dszero.utils import versions
 
 
 def problems(**arguments):
@@ -188,3 +189,10 @@ def test_the_table_knows_every_key_of_deepspeeds_own_sections():
 def test_a_count_that_is_used_as_it_is_must_be_an_integer(make, name):
     with pytest.raises(dszero.ConfigError, match=rf"\.{name}: 2\.0 is not valid"):
         make(**{name: 2.0})
+
+
+@pytest.mark.parametrize("settings", [{"pipeline": {"stages": 2}}, {"compile": {"method": "torch"}}])
+def test_what_an_old_torch_cannot_run_is_refused(settings, monkeypatch):
+    monkeypatch.setattr(versions, "HAS_RECENT_TORCH", False)
+    with pytest.raises(dszero.ConfigError, match=r"needs torch>=2\.11"):
+        dszero.DSZeroStrategy(**settings)

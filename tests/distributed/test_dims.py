@@ -59,3 +59,9 @@ def test_a_group_has_the_ranks_that_differ_along_its_axes_only(sizes, chosen, da
     expected = tuple(other for other, place in enumerate(places) if all(place[n] == places[rank][n] for n in fixed))
     assert expected in dims.ranks_along(*axes)
     assert (dims.size(*axes), dims.index(*axes)) == (len(expected), expected.index(rank))
+
+
+def test_the_device_mesh_has_the_same_groups():
+    mesh = (dims := ParallelDims(pp=2, tp=2, world_size=8, rank=5)).mesh
+    assert tuple(mesh.get_coordinate()) == tuple(dims.index(axis) for axis in AXES)
+    assert mesh.mesh.reshape(-1, 2).tolist() == list(map(list, dims.ranks_along("tp")))

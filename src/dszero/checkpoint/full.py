@@ -3,12 +3,13 @@
 import copy
 import tempfile
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.serialization import config as serialization
 from torch.utils.weak import WeakIdKeyDictionary
 from typing_extensions import override
 
@@ -33,8 +34,7 @@ class AtomicCheckpointIO(CheckpointIO):
     def save_checkpoint(self, checkpoint: Checkpoint, path: PathLike, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise CheckpointError("storage_options are for a CheckpointIO plugin of your own. Add one, or remove them.")
-        with_checksums = serialization.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
-        with storage.writing(Location.of(path)) as stream, with_checksums:
+        with storage.writing(Location.of(path)) as stream, _with_checksums():
             torch.save(checkpoint, stream)
 
     @override
@@ -44,6 +44,16 @@ class AtomicCheckpointIO(CheckpointIO):
     @override
     def remove_checkpoint(self, path: PathLike) -> None:
         storage.remove(Location.of(path))
+
+
+@contextmanager
+def _with_checksums() -> Iterator[None]:
+    was_on = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(was_on)
 
 
 def read(source: Location, weights_only: bool | None, is_verified: bool = False) -> Checkpoint:

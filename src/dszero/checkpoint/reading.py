@@ -72,12 +72,17 @@ def _read(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None
         if _is_sharded(path, plugin):
             checkpoint = sharded_reader.read(Location.of(path), weights_only)
         elif plugin is not None:
-            is_current = inspect.signature(plugin.load_checkpoint).parameters.keys() - {"path", "map_location"}
-            options: dict[str, Any] = {"weights_only": weights_only} if is_current else {}  # New in Lightning 2.6.
+            # It is new in Lightning 2.6, and a plugin may be older than its Lightning.
+            takes_it = all(_has_options(each.load_checkpoint) for each in (CheckpointIO, plugin))
+            options: dict[str, Any] = {"weights_only": weights_only} if takes_it else {}
             checkpoint = plugin.load_checkpoint(path, **options)
         else:
             checkpoint = full.read(Location.of(path), weights_only, is_verified=True)
     return checkpoint
+
+
+def _has_options(load: Any) -> bool:
+    return bool(inspect.signature(load).parameters.keys() - {"self", "path", "map_location"})
 
 
 def _from_a_trainer(checkpoint: Any, path: PathLike) -> Checkpoint:

@@ -155,7 +155,7 @@ def _stored(folder: Location, metadata: Metadata, key: str, shape: list[int]) ->
 def _read_skeleton(folder: Location, metadata: Metadata) -> io.BytesIO:
     span = metadata.storage_data[MetadataIndex(SKELETON)]
     with _opened(folder, span) as file:
-        data = file.read()
+        data = file.read(span.length)
     if metadata.planner_data:
         _require_checksum(folder, metadata, span, data)
     else:

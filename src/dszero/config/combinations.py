@@ -7,6 +7,7 @@ from typing import Any
 
 from dszero.config.document import Document
 from dszero.config.keys import ZERO3_ALIASES
+from dszero.utils import versions
 from dszero_configs.schema import CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
 _IGNORED_BY_DEEPCOMPILE = (
@@ -100,6 +101,9 @@ def combination_problems(
             if feature in active and other in active:
                 name = conflict.others_name or active[other]
                 yield f"{active[feature]} does not work with {name}: {conflict.reason}. {conflict.fix}."
+    for feature in () if versions.HAS_RECENT_TORCH else (PIPELINE, *COMPILE):
+        if feature in active:
+            yield f"{active[feature]} needs {versions.RECENT_TORCH}. Upgrade torch, or remove the setting."
     yield from _pipeline_problems(pipeline, document)
     yield from _compile_problems(compile, document)
     yield from _offload_problems(offload, stage, document, compile)

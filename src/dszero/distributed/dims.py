@@ -4,12 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from dszero.distributed import ranks
+from dszero.utils.versions import HAS_RECENT_TORCH
 from dszero_configs.schema import ParallelConfig
 
 AXES = ("pp", "dp_replicate", "dp_shard", "ep", "sp", "tp")
@@ -85,13 +87,17 @@ class ParallelDims:
     @property
     def mesh(self) -> DeviceMesh:
         """The mesh of global ranks. It has no process groups, as they would lack the job's timeout: use `group`."""
-        grid = torch.arange(self.world_size, device="cpu").view([getattr(self, axis) for axis in AXES])
-        return DeviceMesh("cpu", grid, mesh_dim_names=AXES, _init_backend=False, _rank=self.rank)
+        rank: dict[str, Any] = {"_rank": self.rank} if HAS_RECENT_TORCH else {}  # An older one asks the world group.
+        return DeviceMesh("cpu", self._grid, mesh_dim_names=AXES, _init_backend=False, **rank)
+
+    @property
+    def _grid(self) -> torch.Tensor:
+        return torch.arange(self.world_size, device="cpu").view([getattr(self, axis) for axis in AXES])
 
     def ranks_along(self, *axes: str) -> tuple[tuple[int, ...], ...]:
         """Returns the global ranks of every group along `axes`."""
         order = [AXES.index(axis) for axis in (*(axis for axis in AXES if axis not in axes), *axes)]
-        return tuple(map(tuple, self.mesh.mesh.permute(order).reshape(-1, self.size(*axes)).tolist()))
+        return tuple(map(tuple, self._grid.permute(order).reshape(-1, self.size(*axes)).tolist()))
 
     def group(self, *axes: str, on_host: bool = False) -> dist.ProcessGroup:
         """Returns this rank's process group along `axes`, on gloo if `on_host`. Every rank must make the first call."""

@@ -24,7 +24,7 @@ class _Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._local_scalar_dense.default:  # As in `loss.item()`, where any value will do.
             return 0.0 if args[0].is_floating_point() else False if args[0].dtype == torch.bool else 0
-        result = (_grouped_product if func is torch.ops.aten._grouped_mm.default else func)(*args, **(kwargs or {}))
+        result = (_grouped_product if func.name() == "aten::_grouped_mm" else func)(*args, **(kwargs or {}))
         for leaf in result if isinstance(result, list | tuple) else [result]:
             if isinstance(leaf, Tensor) and (storage := leaf.untyped_storage()) not in self._known:
                 self._add(storage)

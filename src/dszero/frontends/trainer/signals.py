@@ -66,6 +66,8 @@ class StopOnSignal(PortableCallback):
         else:
             # Lightning would call this hook after the callbacks, and the resumed run will not repeat this batch.
             namespace_of(trainer).trainer.call._call_lightning_module_hook(trainer, "on_train_batch_end", *arguments)
+            if not hasattr(loop.epoch_loop, "restarted_on_train_batch_end"):  # Lightning 2.4 would not count it.
+                loop.epoch_loop.batch_progress.increment_completed()
             self._save_and_stop(trainer)
 
     @override
