@@ -114,7 +114,7 @@ class StrategyConfig:
     """Seconds that a rank waits for the others."""
 
     start_method: str = "popen"
-    """How the ranks are started: `popen`, or `fork` for notebooks."""
+    """How the ranks are started: `popen`, `spawn`, or `fork` for notebooks."""
 
     process_group_backend: str | None = None
     """The `torch.distributed` backend. By default NCCL on CUDA, and gloo on CPU."""

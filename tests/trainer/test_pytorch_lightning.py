@@ -90,7 +90,7 @@ def test_the_strategy_of_the_other_package_serves_too(stage, settings, precision
 @needs_a_device_a_rank
 @pytest.mark.ranks(2)
 def test_a_pipeline():
-    actual = fitted(trainer_for(1, {"pipeline": {"stages": 2}}), loader("alone"))
+    actual = fitted(trainer_for(1, {"pipeline": {"stages": 2}}, use_distributed_sampler=False), loader("alone"))
     alone = pl.Trainer(strategy=pl.strategies.SingleDeviceStrategy(devices(2)[dist.get_rank()]), max_epochs=2, **QUIET)
     assert_close(actual, fitted(alone, loader("alone")))
 

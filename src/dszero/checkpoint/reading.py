@@ -73,7 +73,8 @@ def _read(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None
             checkpoint = sharded_reader.read(Location.of(path), weights_only)
         elif plugin is not None:
             # It is new in Lightning 2.6, and a plugin may be older than its Lightning.
-            takes_it = all(_has_options(each.load_checkpoint) for each in (CheckpointIO, plugin))
+            interface = next(kind for kind in reversed(type(plugin).__mro__) if "load_checkpoint" in vars(kind))
+            takes_it = _has_options(plugin) and _has_options(interface)
             options: dict[str, Any] = {"weights_only": weights_only} if takes_it else {}
             checkpoint = plugin.load_checkpoint(path, **options)
         else:
@@ -81,8 +82,8 @@ def _read(path: PathLike, weights_only: bool | None, plugin: CheckpointIO | None
     return checkpoint
 
 
-def _has_options(load: Any) -> bool:
-    return bool(inspect.signature(load).parameters.keys() - {"self", "path", "map_location"})
+def _has_options(plugin: Any) -> bool:
+    return bool(inspect.signature(plugin.load_checkpoint).parameters.keys() - {"self", "path", "map_location"})
 
 
 def _from_a_trainer(checkpoint: Any, path: PathLike) -> Checkpoint:

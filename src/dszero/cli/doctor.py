@@ -63,7 +63,8 @@ def _versions() -> Iterator[Finding]:
     allowed = {each.name: each.specifier for each in map(Requirement, metadata.requires("dszero") or ())}
     for name, tested in TESTED.items():
         fix = f"pip install {name}=={tested}"
-        found = next((each.version for each in metadata.distributions(name=name)), None)
+        names = (name, "pytorch-lightning") if name == "lightning" else (name,)
+        found = next((each.version for known in names for each in metadata.distributions(name=known)), None)
         if found is None or not allowed[name].contains(found, prereleases=True):
             yield Finding(name, f"{found or 'missing'}, but dszero needs {allowed[name]}", fix, is_fatal=True)
         elif found.partition("+")[0] != tested:

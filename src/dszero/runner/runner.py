@@ -1,6 +1,5 @@
 """Manages the lifecycle of one run: a module, its optimizers and one engine."""
 
-import dataclasses
 import functools
 import math
 import weakref
@@ -28,6 +27,7 @@ from dszero.parallel.pipeline.plan import PipelinePlan
 from dszero.parallel.pipeline.schedule import PipelineSchedule, Splitter
 from dszero.parallel.schedule import Schedule, Step
 from dszero.runner import checks, replication
+from dszero.runner.facts import engine_dtype, with_model_facts
 from dszero.runner.footprint import Footprint, weight_bytes
 from dszero.state.gradients import all_gather_gradients, are_finite, clip, gradients_of, parameters_of, take_gradients
 from dszero.state.host_copies import optimizer_tensors
@@ -35,7 +35,6 @@ from dszero.state.params import owners, resharding
 from dszero.state.params.record import record_of, shape_of, spec_of
 from dszero.state.sharded_tensor import ShardedTensor
 from dszero.utils.batches import tensors_in
-from dszero.utils.dtypes import DTYPE_NAMES, leading_dtype
 from dszero.utils.patching import do_nothing, replaced
 from dszero.zero import capacity
 from dszero.zero.engine import Engine
@@ -164,7 +163,7 @@ class Runner:
             self.config,
             dims=self.dims,
             device=self.device,
-            dtype=self._dtype(),
+            dtype=engine_dtype(self.module),
             offload=self._offload,
             order=context.order,
             fp32_gradients=self.settings.deepspeed.get("data_types.grad_accum_dtype") == "fp32" != facts.dtype,
@@ -201,24 +200,7 @@ class Runner:
         return engine
 
     def facts(self, leaves: Collection[nn.Module] = ()) -> Facts:
-        """Collects the facts that the config is resolved from. `leaves` are the ZeRO-3 leaf modules."""
-        params = list(self.module.parameters())
-        gathered_together = (each.parameters(recurse=each in leaves) for each in self.module.modules())
-        return dataclasses.replace(
-            self._loop_facts(),
-            ranks=self.dims.dp,
-            sequence=self.dims.sp,
-            device=self.device.type,
-            dtype=DTYPE_NAMES[self._dtype()],
-            has_complex=any(param.is_complex() for param in params),
-            parameters=sum(shape_of(param).numel() for param in params),
-            largest=max(sum(shape_of(param).numel() for param in each) for each in gathered_together),
-            training=self.context.training,
-        )
-
-    def _dtype(self) -> torch.dtype:
-        params = [param for param in self.module.parameters() if param.requires_grad] or list(self.module.parameters())
-        return leading_dtype((param.dtype, shape_of(param).numel()) for param in params)
+        return with_model_facts(self._loop_facts(), self.context, leaves)
 
     def footprint(self) -> Footprint:
         return Footprint.of(self.settings, self.dims, self.view, self.plan.local_parameters(), self.context.training)
