@@ -20,6 +20,8 @@ from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig
 DEFAULT_STAGE = 2
 DEFAULT_PIPELINE_STAGE = 1
 
+_SHARDING_AXES = ("tensor", "expert")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
@@ -52,7 +54,12 @@ class Settings:
     @property
     def shards_weights(self) -> bool:
         """Whether a rank holds only part of the weights between steps."""
-        return self.gathers_weights or self.is_pipelined or self.parallel.tensor * self.parallel.expert > 1
+        return self.gathers_weights or self.is_model_parallel
+
+    @property
+    def is_model_parallel(self) -> bool:
+        """Whether an axis other than ZeRO's shards the weights."""
+        return self.is_pipelined or any(getattr(self.parallel, axis) > 1 for axis in _SHARDING_AXES)
 
     @property
     def shards_state(self) -> bool:
@@ -66,7 +73,7 @@ class Settings:
     @property
     def sharding(self) -> str:
         """The setting that shards the model, as error messages show it."""
-        for axis in ("tensor", "expert"):
+        for axis in _SHARDING_AXES:
             if (size := getattr(self.parallel, axis)) > 1:
                 return f"parallel.{axis}={size}"
         return f"pipeline.stages={self.pipeline.stages}" if self.is_pipelined else f"stage={self.stage}"

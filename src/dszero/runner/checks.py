@@ -26,11 +26,10 @@ def model_problems(module: nn.Module, settings: Settings) -> Iterator[str]:
     if not trained:
         yield "No parameter of the module requires a gradient. Unfreeze one."
     example = {param.dtype: name for name, param in reversed(trained.items())}
-    has_one_buffer = settings.is_pipelined or settings.parallel.tensor * settings.parallel.expert > 1
-    if (has_one_buffer or settings.compile.method == "deepcompile") and (
+    if (settings.is_model_parallel or settings.compile.method == "deepcompile") and (
         len(example) > 1 or example.keys() - DTYPE_NAMES
     ):
-        setting = settings.sharding if has_one_buffer else "compile.method='deepcompile'"
+        setting = settings.sharding if settings.is_model_parallel else "compile.method='deepcompile'"
         found = ", ".join(f"{name} is {dtype}" for dtype, name in example.items())
         yield f"{setting} trains parameters of one type, float32, bfloat16 or float16, but {found}. Cast them."
     for name, child in module.named_modules():

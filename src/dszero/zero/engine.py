@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.distributed.dims import ParallelDims
+from dszero.distributed.dims import SAME_SHARD, ParallelDims
 from dszero.distributed.order import CollectiveOrder
 from dszero.errors import ShardError, some
 from dszero.state.gradients import frozen, gradients_aside, parameters_of, set_gradient, take_gradients, unfrozen
@@ -92,7 +92,7 @@ class Engine:
         self.pending = False
         """Whether `p.grad` holds local gradients that still need a reduction."""
         self.is_in_backward = False
-        self._has_one_group = dims.world_size == dims.size("dp_shard", "sp")
+        self._has_one_group = dims.world_size == dims.size(*SAME_SHARD)
         self._fp32_gradients = fp32_gradients
         self._lent: list[weakref.ref[ShardedTensor]] = []
         gradients = take_gradients(params)
