@@ -115,6 +115,7 @@ def adversarial(fabric):
 
 def evaluating(fabric):
     model, optimizer = set_up(fabric)
+    train(fabric, model, optimizer)
     average = copy.deepcopy(model.module)
     losses = []
     for _ in range(2):

@@ -6,6 +6,7 @@ import pickle
 
 import lightning as L
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -45,6 +46,16 @@ def without_grad(edit):
 def all_reduced(weight):
     dist.all_reduce(weight.data)
     weight.data /= dist.get_world_size()
+
+
+def from_rank_0(write):
+    def edit(net):
+        own = torch.randn(53, WIDTH, generator=torch.Generator().manual_seed(dist.get_rank())).to(net.device)
+        write(net.hidden.weight, 0.1 * own)
+        net.hidden.weight.data.mul_(0.9)
+        dist.broadcast(net.hidden.weight.data, 0)
+
+    return edit
 
 
 def rows_of(net):
@@ -95,6 +106,9 @@ WRITES = {
     "foreach": without_grad(lambda net: torch._foreach_mul_(list(net.parameters()), 0.9)),
     "out": without_grad(lambda net: torch.cumsum(net.norm.weight / 53, 0, out=net.norm.bias)),
     "a collective": lambda net: all_reduced(net.hidden.weight),
+    "by rank, then a broadcast": from_rank_0(lambda weight, own: weight.data.add_(own)),
+    "assigned by rank": from_rank_0(lambda weight, own: setattr(weight, "data", own)),
+    "a row by rank": from_rank_0(lambda weight, own: weight.data[-1].copy_(own[0])),
     "a state dict": lambda net: net.state_dict()["hidden.weight"][:5].mul_(0.5),
 }
 
@@ -121,6 +135,31 @@ def test_a_hook_reads_a_weight(read, settings):
 @pytest.mark.parametrize("write", WRITES)
 def test_a_hook_writes_a_weight(write, settings):
     assert_trains_as(DDP, 3, lambda: Touching(write), settings, max_epochs=1)
+
+
+@pytest.mark.ranks(2)
+def test_a_weight_that_stays_different_on_each_rank_gets_a_warning():
+    def edit(trainer, net):
+        net.embed.weight.data.copy_(torch.full((WORDS, WIDTH), 0.1 * trainer.global_rank, device=net.device))
+
+    with pytest.warns(UserWarning, match=r"other values on each rank, last at \S*test_gather_on_use.py:\d+"):
+        fit(3, callbacks=[hooks(on_train_start=edit)], max_steps=1)
+
+
+@pytest.mark.ranks
+def test_what_needs_a_weights_memory_works_inside_gathered():
+    def run(net):
+        return safetensors.torch.load(safetensors.torch.save(net.hidden.state_dict()))
+
+    def hook(_, net):
+        with pytest.raises(dszero.ShardError, match=r"dszero\.gathered"):
+            run(net)
+        with dszero.gathered(net):
+            results.append(run(net))
+
+    results = []
+    model = fit(3, None, ALL_PARTITIONED, callbacks=[hooks(on_train_end=hook)])
+    assert_close(results[0], run(model))
 
 
 @pytest.mark.ranks
@@ -324,6 +363,7 @@ ALONE_ON_RANK_0 = {
     "a save": lambda net: saved_and_loaded(net.state_dict()),
     "a copy": lambda net: copy.deepcopy(net.hidden),
     "an edit": lambda net: net.embed.weight.data.mul_(0.5),
+    "a factor": lambda net: None,
     "a forward": lambda net: net.hidden(rows_of(net)),
     "a gradient": lambda net: net.embed.weight.grad.norm(),
 }
@@ -333,6 +373,8 @@ def touch_on_rank_0(touch, then):
     def hook(trainer, net, *_):
         if trainer.is_global_zero:
             ALONE_ON_RANK_0[touch](net)
+        if touch == "a factor":
+            net.embed.weight.data.mul_(1 + trainer.global_rank)
         if then == "a barrier":
             trainer.strategy.barrier()
 

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.training import ALONE, Net, assert_trains_as, every_stage
+from dszero.runner.runner import Runner
+from dszero.utils.patching import replaced
+from tests.support.training import ALONE, DDP, Net, assert_trains_as, every_stage
 
 pytestmark = [pytest.mark.ranks]
 
@@ -34,8 +36,36 @@ class Chunking(Net):
 
 @every_stage
 @pytest.mark.parametrize("way", ["plain", "manual_backward"])
-def test_no_sync(stage, way):
-    assert_trains_as(ALONE, stage, lambda: Chunking(way), settings_of(stage, 3000))
+@pytest.mark.parametrize("fits", [True, False])
+def test_no_sync(stage, way, fits):
+    with replaced(Runner, "_fits", lambda runner, _: fits or runner.config is not None):
+        assert_trains_as(ALONE, stage, lambda: Chunking(way), settings_of(stage, 3000))
+
+
+class SharpnessAware(Chunking):
+    """Each rank climbs along its own gradient, and the step follows the mean gradient from there."""
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()
+        with self.trainer.model.no_sync():
+            self.loss(batch).backward()
+        params = [param for param in self.parameters() if param.grad is not None]
+        with torch.no_grad():
+            earlier = [param.data.clone() for param in params]
+            norm = torch.stack([param.grad.norm() for param in params]).norm()
+            for param in params:
+                param.add_(0.5 * param.grad / norm)
+        optimizer.zero_grad()
+        self.manual_backward(self.loss(batch))
+        for param, value in zip(params, earlier, strict=True):
+            param.data = value
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@every_stage
+def test_inside_no_sync_a_gradient_is_the_ranks_own(stage):
+    assert_trains_as(DDP, stage, lambda: SharpnessAware(None), settings_of(stage, 3000))
 
 
 class Caching(Net):

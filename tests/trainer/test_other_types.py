@@ -7,6 +7,7 @@ from torch import nn
 
 from dszero import tensors
 from tests.support.training import (
+    ALONE,
     DDP,
     WIDTH,
     Net,
@@ -66,6 +67,7 @@ def test_with_an_optimizer_that_steps_whole_tensors(stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.slow
 def test_with_offload(stage):
     offload = {"optimizer": "cpu", "parameters": "cpu" if stage == 3 else "none"}
     assert_trains_as(DDP, stage, lambda: WithLayer(torch.complex64), settings_of(stage, offload=offload))
@@ -114,3 +116,21 @@ def test_they_resume_at_another_stage(dtype, format, tmp_path):
     save = hooks(on_train_epoch_end=lambda trainer, _: trainer.save_checkpoint(tmp_path / "saved.ckpt"))
     fit(3, WithLayer(dtype), {"checkpoint": {"format": format}}, callbacks=[save], max_epochs=1)
     assert_close(fit(2, WithLayer(dtype), ckpt_path=tmp_path / "saved.ckpt"), fit(DDP, WithLayer(dtype)))
+
+
+class EvaluatingInDouble(Net):
+    def on_validation_start(self):
+        self.double()
+
+    def validation_step(self, batch, batch_idx):
+        assert self(batch[0]).dtype == torch.float64
+        super().validation_step(batch, batch_idx)
+
+    def on_validation_end(self):
+        self.float()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_cast_for_validation(stage):
+    actual, expected = assert_trains_as(ALONE, stage, EvaluatingInDouble, settings_of(stage), validate=True)
+    assert_close(actual.trainer.callback_metrics, expected.trainer.callback_metrics)

@@ -9,7 +9,7 @@ from torch import func, nn
 
 import dszero
 from tests.support.pipelines import Chain, assert_trains_as_one_device, needs_a_device_a_rank, piped
-from tests.support.training import DDP, Net, assert_close, assert_trains_as, both_formats, fit, hooks
+from tests.support.training import DDP, Net, assert_close, assert_trains_as, both_formats, device, fit, hooks
 from tests.trainer.test_unusual_steps import ALL_PARTITIONED
 
 pytestmark = [pytest.mark.ranks]
@@ -92,6 +92,15 @@ def test_a_step_by_hand_with_sharded_gradients(stage):
     assert_trains_as(
         DDP, stage, Net, ALL_PARTITIONED if stage == 3 else None, lambda: [hooks(on_before_optimizer_step=descend)]
     )
+
+
+def test_a_tensor_cannot_stay_on_a_sharded_weights_memory():
+    def borrow(trainer, module):
+        kept.data = module.embed.weight.data
+
+    kept = torch.zeros(1, device=device())
+    with pytest.raises(dszero.ShardError, match=r"Assign y.clone\(\). That was at \S*test_swapped_weights.py"):
+        fit(3, callbacks=[hooks(on_train_start=borrow)])
 
 
 def test_a_sharded_weight_keeps_its_shape_inside_a_step():
@@ -250,3 +259,23 @@ class TwoBackwards(Net):
 
 def test_a_transform_whose_backward_is_the_second():
     assert_trains_as(DDP, 3, TwoBackwards, ALL_PARTITIONED)
+
+
+class Remembering(Net):
+    """Takes its `state_dict` once, before the engine starts, and reads and writes the weights through that."""
+
+    def on_fit_start(self):
+        self.aliases = list(self.state_dict().values())
+        self.average, self.losses = [each.clone() for each in self.aliases], []
+
+    def on_train_batch_end(self, *_):
+        for average, alias in zip(self.average, self.aliases, strict=True):
+            average.lerp_(alias, 0.3)
+            alias.lerp_(average, 0.1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_aliases_from_before_the_engine_follow_the_weights(layout):
+    stage, settings = LAYOUTS[layout]
+    actual, expected = assert_trains_as(DDP, stage, Remembering, settings)
+    assert_close((actual.average, actual.aliases), (expected.average, expected.aliases))

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dszero
-from tests.support.training import DDP, WIDTH, Net, assert_close, assert_trains_as, fit
+from tests.support.training import DDP, WIDTH, WORDS, Net, assert_close, assert_trains_as, fit
 
 SMALL_BUCKETS = {"reduce_bucket_size": 3000}
 
@@ -191,3 +191,24 @@ class ReachingIn(WithLeaf):
 def test_a_weight_that_is_used_before_its_leaf_module_is_refused():
     with pytest.raises(dszero.ShardError, match="A weight of a leaf module is also used outside it"):
         fit(3, ReachingIn("once"), LEAF)
+
+
+class Encoder(Net):
+    """In evaluation, the encoder looks at its first layer's weights to choose its fast path."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.narrow = nn.Linear(WIDTH, 3 * 128), nn.Linear(3 * 128, WORDS)
+        self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 2, 1024, 0.0, batch_first=True), 2)
+
+    def forward(self, tokens):
+        padding = torch.arange(3, device=self.device) > tokens[:, None] % 3
+        features = self.encoder(self.wide(self.embed(tokens)).view(-1, 3, 128), src_key_padding_mask=padding)
+        return self.narrow(features[:, :1].expand(-1, 3, -1).flatten(1))
+
+
+@pytest.mark.ranks
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_module_that_uses_other_weights_in_evaluation():
+    actual, expected = assert_trains_as(DDP, 3, Encoder, validate=True)
+    assert_close(actual.trainer.callback_metrics, expected.trainer.callback_metrics)

@@ -152,6 +152,30 @@ def stage_3_releases_weights_in_a_full_recomputation():
     return True
 
 
+@fault("new_trace_for_external_weights")
+def stage_3_cannot_begin_to_use_a_weight_outside_its_module():
+    model = nn.Sequential(*(nn.Linear(400, 400) for _ in range(4)))
+    zero = {**NOTHING_PERSISTS, "stage3_prefetch_bucket_size": 1, "stage3_max_reuse_distance": 0}
+    engine, _ = bare(3, model, zero_optimization=zero)
+    for _ in range(3):
+        train(engine)
+    model.forward = lambda x: model[3].weight.sum() * nn.Sequential.forward(model, x)
+    with pytest.raises(RuntimeError, match="tracing error"):
+        for _ in range(3):
+            train(engine)
+    return True
+
+
+@fault("linear_for_any_input")
+def its_linear_fails_on_a_nested_tensor():
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+    warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
+    with pytest.raises(RuntimeError, match="nested"):
+        zero3_linear_wrap(torch.nested.nested_tensor([ones()]), ones())
+    return True
+
+
 @fault("any_module_output")
 def stage_3_refuses_an_array_as_output():
     model = nn.Linear(400, 1)

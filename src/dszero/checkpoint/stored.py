@@ -60,7 +60,7 @@ class StoredTensor(WithoutStorage):
             self._value = self.read()
         return self._value
 
-    def before_becoming_data(self) -> None:
+    def before_becoming_data(self, target: Tensor) -> None:
         value = self._kept()
         with torch._C._DisableTorchDispatch():
             self.set_(value)  # type: ignore[call-overload]

@@ -28,7 +28,9 @@ class CollectiveOp(NamedTuple):
     """Distinguishes ops with the same description."""
 
 
-_BEGIN = CollectiveOp("begins a step")
+_BEGIN = CollectiveOp(
+    "begins a step", "Call the model as often on each rank, or let all enter `dszero.gathered` first."
+)
 _BACKWARD = CollectiveOp("begins a backward")
 _END = CollectiveOp("ends its step")
 _VARIES = CollectiveOp("")
@@ -62,6 +64,7 @@ class CollectiveOrder:
         self.is_in_step = False
         self.edits = 0
         """How many in-place edits of sharded weights this rank has made. They need no collective, but every rank."""
+        self._digest = 0
         self._edited_at = ""
         self.reset()
 
@@ -94,8 +97,9 @@ class CollectiveOrder:
             self._latest = (0, _BEGIN if goes_on else _END)
             self.is_in_step = goes_on
 
-    def note_edit(self) -> None:
+    def note_edit(self, scalars: list[Any]) -> None:
         self.edits += 1
+        self._digest = zlib.crc32(repr(scalars).encode(), self._digest)
         self._edited_at = calling_line()
 
     def log(self, entry: Any) -> None:
@@ -129,7 +133,7 @@ class CollectiveOrder:
         """Returns whether all ranks are at `op`. If not, they have either begun to branch, or all raise."""
         group = ranks.host_group("order")
         code = zlib.crc32(repr((op, 0 if self.has_branched else heartbeat.position)).encode())
-        edits = self.edits if op is _END else 0
+        edits = self._digest if op is _END or not self.is_in_step else 0
         with torch._C._DisableFuncTorch(), torch._C.DisableTorchFunction():
             values = torch.tensor([code, edits, -code, -edits], device="cpu")
             self._wait(dist.all_reduce(values, dist.ReduceOp.MAX, group, async_op=True), op, heartbeat)
@@ -180,9 +184,9 @@ class CollectiveOrder:
 
     def _uneven_edits(self) -> ShardError:
         heard = ranks.all_gather_object((self.edits, self._edited_at), ranks.host_group("order"))
-        self.edits = 0
+        self.edits = self._digest = 0
         return ShardError(
-            f"Rank {heard.index(max(heard))} has edited a sharded weight that other ranks have not, last at "
+            f"Rank {heard.index(max(heard))} has edited a sharded weight as other ranks have not, last at "
             f"{max(heard)[1]}. That changes only its own shard. Make the same edits on every rank."
         )
 

@@ -29,13 +29,14 @@ from dszero.parallel.schedule import Schedule, Step
 from dszero.runner import checks, replication
 from dszero.runner.facts import engine_dtype, with_model_facts
 from dszero.runner.footprint import Footprint, weight_bytes
+from dszero.state.full_copies import FullCopies
 from dszero.state.gradients import all_gather_gradients, are_finite, clip, gradients_of, parameters_of, take_gradients
 from dszero.state.host_copies import optimizer_tensors
-from dszero.state.params import owners, resharding
+from dszero.state.params import aliases, owners, resharding
 from dszero.state.params.record import record_of, shape_of, spec_of
 from dszero.state.sharded_tensor import ShardedTensor
 from dszero.utils.batches import tensors_in
-from dszero.utils.patching import do_nothing, replaced
+from dszero.utils.patching import all_replaced, do_nothing, replaced
 from dszero.zero import capacity
 from dszero.zero.engine import Engine
 from dszero.zero.loss_scale import LossScale
@@ -81,6 +82,8 @@ class Runner:
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._buffers_are_due = context.training
         self._while_evaluating = ExitStack()
+        self._full_copies = FullCopies()
+        self._has_room = False
         context.undo.callback(self._offload.close)
 
     # Start
@@ -102,9 +105,11 @@ class Runner:
         undo = self.context.undo
         undo.enter_context(replaced(CollectiveOrder, "current", self.context.order))
         undo.enter_context(replaced(ShardedTensor, "refusal", self.view.require_all_ranks))
+        self._has_room = self._fits(self.device)
         # A pipeline stage's own weights are plain tensors, so that stage would not join an all-gather.
         if self.settings.shards_weights and not self.settings.is_pipelined:
-            undo.enter_context(replaced(ShardedTensor, "copies_weights_whole", self._fits(self.device)))
+            undo.enter_context(replaced(ShardedTensor, "copies_weights_whole", self._has_room))
+            undo.enter_context(replaced(ShardedTensor, "full_copies", self._full_copies))
 
     def set_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         attach_optimizers(self.view, optimizers)
@@ -139,7 +144,8 @@ class Runner:
             replication.broadcast_weights(self.module)
         # Evaluation needs an engine only to all-gather weights, or to run a pipeline.
         if restarts or (engine is None and (training or self.dims.pp > 1 or self._has_zero3_weights())):
-            self._start_engine()
+            with aliases.following(self.module):
+                self._start_engine()
         if training:
             self._offload.choose_kernels(filter(view.is_elementwise, view.optimizers))
 
@@ -180,15 +186,19 @@ class Runner:
             raise
         view.connect(engine)
         engine.root.no_sync = self.no_sync  # type: ignore[assignment]
+        callbacks = {"stop_engine": self._stop_for_a_new_form, "on_resize": self._resize}
         for param in filter(spec_of, view.params) if self.dims.world_size == self.dims.dp_shard else ():
-            engine.scope.enter_context(replaced(record_of(param), "on_resize", self._resize))
+            context.undo.enter_context(all_replaced(record_of(param), **callbacks))
+
+    def _stop_for_a_new_form(self) -> None:
+        if self.view.in_step:
+            raise ShardError("A sharded weight cannot change its shape or type inside a step. Do that in a hook.")
+        self.context.order.meet(CollectiveOp("resizes or casts a sharded weight", "Do that on every rank."))
+        self._stop_engine(healthy=True)
 
     def _resize(self, param: Any, value: Tensor) -> None:
         """Implements `param.data = value` for a sharded weight that changes its shape. The next step shards it anew."""
-        if self.view.in_step:
-            raise ShardError("A sharded weight cannot change its shape or type inside a step. Do that in a hook.")
-        self.context.order.meet(CollectiveOp("resizes a sharded weight", "Do that on every rank."))
-        self._stop_engine(healthy=True)
+        self._stop_for_a_new_form()
         self.view.masters.pop(param, None)
         resharding.unshard_one(self.module, param)
         param.data = value
@@ -248,6 +258,7 @@ class Runner:
         if training and self._offload.adaptive:
             self._offload.adaptive.before_forward(sum(each.numel() for each in tensors_in(batch)))
         self.context.order.end_step()  # That of a step that ran no backward.
+        self._full_copies.end()
         self.view.send_local_writes()
         if self._buffers_are_due and broadcasts_buffers:
             replication.broadcast_buffers(self.module, self.dims.group(*SAME_STAGE))
@@ -281,7 +292,11 @@ class Runner:
             else:
                 self.engine.backward(run, tree_leaves(tensors)[0], sync=False, scale=self.scale)
 
-        with replaced(self, "sync", False), replaced(torch.autograd, "backward", through_the_engine):
+        with (
+            replaced(self, "sync", False),
+            replaced(self.engine, "keeps_own_gradients", self._has_room),  # Else DDP could not run it either.
+            replaced(torch.autograd, "backward", through_the_engine),
+        ):
             yield
 
     def clip(self, optimizer: Optimizer, limit: float, by_value: bool, order: float = 2) -> Tensor:
@@ -364,7 +379,8 @@ class Runner:
             if is_pause and view.engine:
                 self.engine.reduce_pending(self.scale)
             take_gradients(view.engine.shards if view.engine and not is_pause else ())
-            self._stop_engine(healthy)
+            with aliases.following(self.module):
+                self._stop_engine(healthy)
             view.masters = {param: master.to("cpu") for param, master in view.masters.items()}
             if fits:
                 resharding.unshard(self.module)

@@ -43,6 +43,9 @@ class GatheredOnUse(WithoutStorage):
         array.flags.writeable = False  # An edit would not reach the shards.
         return array
 
+    def storage(self) -> Any:
+        raise ShardError("A sharded tensor has no storage of its own. Use a copy, or enter `dszero.gathered`.")
+
     def tolist(self) -> Any:
         return self.read("tolist").tolist()
 
@@ -52,10 +55,12 @@ class GatheredOnUse(WithoutStorage):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.read("pickle").__reduce_ex__(protocol)
 
-    def before_becoming_data(self) -> None:
+    def take_storage(self) -> Tensor:
+        """Gives this tensor the storage of an all-gathered copy, and returns that copy."""
         value = self.read("x.data = y")
         with torch._C._DisableTorchDispatch():
             self.set_(value)  # type: ignore[call-overload]
+        return value
 
 
 class View(GatheredOnUse):
@@ -83,7 +88,7 @@ class View(GatheredOnUse):
         result = func(self._source.within(whole), *args, **kwargs)
         return result if index is None else result[index]
 
-    def before_becoming_data(self) -> None:
+    def before_becoming_data(self, target: Tensor) -> None:
         raise ShardError("`x.data = y` cannot make x a view of a sharded tensor. Assign y.clone().")
 
     @classmethod

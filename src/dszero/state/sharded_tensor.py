@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import Any, ClassVar, NoReturn
 
 import torch
@@ -14,6 +15,7 @@ from dszero.distributed import order, ranks
 from dszero.errors import ShardError
 from dszero.state import gather_on_use
 from dszero.state.flat_shard import FlatShardSpec, covers
+from dszero.state.full_copies import NO_SHARED_MEMORY, FullCopies, differ
 
 aten = torch.ops.aten
 _COPIES_AND_FILLS = {
@@ -36,6 +38,7 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
     """Whether what the user computes from a weight is a plain tensor. It is if the model fits, to outlive the run."""
     refusal: ClassVar[Callable[[], None] | None] = None
     """Raises if the ranks cannot communicate now."""
+    full_copies: ClassVar[FullCopies | None] = None
 
     weight_number: int | None = None
     """Identifies the weight on all ranks, if the user's code has taken this tensor from one."""
@@ -67,7 +70,9 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
         if func is aten.equal.default and all(isinstance(each, cls) and each.split == model.split for each in args):
             model._meet("equal")
             return args[0].shape == args[1].shape and not ranks.any_rank(not args[0].local.equal(args[1].local))
-        if not _runs_on_shards(func, operands, model, target):
+        if not _runs_on_shards(func, operands, model, target) or (
+            not func.is_view and _differs_by_rank(operands, target)
+        ):
             return gather_on_use.run(func, args, kwargs or {})
 
         def own_part(operand: Tensor) -> Tensor:
@@ -79,7 +84,8 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
         result = func(*args, **kwargs)
         if target is not None:
             if target.weight_number is not None and target.aliases is not None and order.CollectiveOrder.current:
-                order.CollectiveOrder.current.note_edit()
+                scalars = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Number)]
+                order.CollectiveOrder.current.note_edit(scalars)
             return target
         wrapped = cls(result, model.split, model.shape)
         wrapped.weight_number = model.weight_number
@@ -100,7 +106,24 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
             return self.local.view(self.shape)
         self._meet(operation)
         with torch._C._DisableFuncTorch():
+            own = self._own_version
+            if own is not None and not ranks.any_rank(self._has_changed_from(own)):
+                return own.clone()
             return full_tensor(self)
+
+    def _has_changed_from(self, whole: Tensor) -> bool:
+        return not local_shard(whole, self.split).to(self.device).equal(self.local)
+
+    @property
+    def _tracked(self) -> FullCopies | None:
+        """Is None unless this tensor is a live weight, of which the ranks may have different versions."""
+        is_live = self.weight_number is not None and self.aliases is not None and not self.is_whole
+        return self.full_copies if is_live else None
+
+    @property
+    def _own_version(self) -> Tensor | None:
+        """Is out of date if the shard has been written in another way since."""
+        return self._tracked.wholes.get(self.weight_number or 0) if self._tracked else None
 
     def _meet(self, operation: str) -> None:
         if ShardedTensor.refusal:
@@ -108,12 +131,15 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
         if not order.can_meet():
             refuse(operation)
         what = "tensor" if self.weight_number is None else "weight"
-        description = f"reads a sharded {what} of shape {tuple(self.shape)}"
+        description = f"uses a sharded {what} of shape {tuple(self.shape)}"
         order.meet(order.CollectiveOp(description, _ADVICE, self.weight_number or 0))
 
     @override
     def write_back(self, whole: Tensor) -> None:
         self.local.copy_(local_shard(whole, self.split))
+        if full_copies := self._tracked:
+            self._meet("write")
+            full_copies.note_write(self.weight_number or 0, whole)
 
     def note_in(self, aliases: "list[weakref.ref[ShardedTensor]]") -> None:
         """Adds this tensor to `aliases`, along with every view that is later taken of it."""
@@ -135,12 +161,14 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
             self.note_in(value.aliases)
 
     @override
-    def before_becoming_data(self) -> None:
-        if self.aliases is not None and not self.is_whole:
-            raise ShardError(
-                "`x.data = y` cannot make x share the memory of y, of which this rank holds a shard. Assign y.clone()."
-            )
-        super().before_becoming_data()
+    def before_becoming_data(self, target: Tensor) -> None:
+        full_copies = self._tracked
+        if self.aliases is not None and not self.is_whole and not full_copies:
+            raise ShardError(NO_SHARED_MEMORY)
+        alias = self.detach()
+        copy = self.take_storage()
+        if full_copies:
+            full_copies.note_borrowed(target, copy, alias)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, {self.local.numel()} elements here)"
@@ -165,6 +193,17 @@ def _runs_on_shards(func: Any, operands: list[Tensor], model: ShardedTensor, tar
     if target is not None or func.overloadpacket in (aten.alias, aten.detach) or model.weight_number is None:
         return True
     return not (model.is_whole or (ShardedTensor.copies_weights_whole and order.can_meet()))
+
+
+def _differs_by_rank(operands: list[Tensor], target: ShardedTensor | None) -> bool:
+    """Whether an element-wise op reads or makes a weight that differs by rank, and so cannot run on shards."""
+    if any(isinstance(each, ShardedTensor) and each._own_version is not None for each in operands):
+        return True
+    plain = [each for each in operands if not isinstance(each, ShardedTensor) and not hasattr(each, "read_slice")]
+    if target is None or not target._tracked or not plain:
+        return False
+    target._meet("write")
+    return differ(plain)
 
 
 def refuse(operation: str) -> NoReturn:

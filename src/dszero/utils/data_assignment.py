@@ -12,14 +12,14 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 class WithoutStorage(Tensor):
-    def before_becoming_data(self) -> None:
-        """Runs before `x.data = self`, and must either allocate a real storage or raise."""
+    def before_becoming_data(self, target: Tensor) -> None:
+        """Runs before `target.data = self`, and must either allocate a real storage or raise."""
         raise NotImplementedError
 
 
 def _are_compatible(target: Tensor, value: Tensor) -> bool:
     if isinstance(value, WithoutStorage) and not isinstance(target, WithoutStorage):
-        value.before_becoming_data()
+        value.before_becoming_data(target)
     return _OPERATION.decompose(target, value)
 
 

@@ -91,6 +91,9 @@ class Engine:
         self.arrivals = Arrivals()
         self.pending = False
         """Whether `p.grad` holds local gradients that still need a reduction."""
+        self.keeps_own_gradients = False
+        """Whether a backward without `sync` leaves this rank's full gradients in `p.grad`, even at stages 2 and 3."""
+        self._has_own_gradients = False
         self.is_in_backward = False
         self._has_one_group = dims.world_size == dims.size(*SAME_SHARD)
         self._fp32_gradients = fp32_gradients
@@ -186,6 +189,12 @@ class Engine:
 
     def _backward(self, run: Callable[[], None], loss: Tensor | None, sync: bool, scale: float | None) -> None:
         self.arrivals.require_no_strays()
+        if not sync and self._can_keep_own_gradients():
+            with self.arrivals.sent_to(do_nothing):
+                run()
+            self._has_own_gradients = True
+            return
+        self._average_own_gradients(scale)
         held = {} if self.pending else self._take_gradients()
         self._reclaim_gradient_memory(held)
         defer = self.layout.can_defer and not (sync or held or self._fp32_gradients)
@@ -221,6 +230,22 @@ class Engine:
             if self.layout.reuses_gradient_memory and isinstance(gradient, ShardedTensor):
                 gradient.note_in(self._lent)
             set_gradient(param, gradient)
+
+    def _can_keep_own_gradients(self) -> bool:
+        is_plain = self._has_one_group and isinstance(self.reduction, HookReduction) and not self.layout.can_defer
+        if not (self.keeps_own_gradients and is_plain):
+            return False
+        return self._has_own_gradients or all(param.grad is None for param in self.shards)
+
+    def _average_own_gradients(self, scale: float | None) -> None:
+        if self._has_own_gradients:
+            self._has_own_gradients = False
+            self._order.begin_backward()
+            own = take_gradients(self.shards)
+            for param, average in averaged(used_anywhere(list(self.shards), own), own, self.device):
+                gradient = self.shard_of(param, average)
+                gradient = gradient if scale is None else gradient.to(master_dtype(gradient.dtype)).div_(scale)
+                set_gradient(param, self.shards[param].wrap(gradient))
 
     def _outside_buckets(self, local: Gradients) -> list[Tensor]:
         """Returns the parameters of which some rank has a gradient that the engine has not reduced."""
@@ -260,7 +285,7 @@ class Engine:
 
     def reduce_pending(self, scale: float | None) -> None:
         """Finishes an accumulation window whose last backward did not reduce."""
-        if self.pending:
+        if self.pending or self._has_own_gradients:
             self.backward(do_nothing, None, sync=True, scale=scale)
 
     # Step

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -60,6 +61,11 @@ class DSZeroStrategy(ShardedStrategy, fabric.strategies.DDPStrategy):
         self._backward_sync_control = _SyncControl()
         raise_problems(self._problems())
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the run. A copy of a LightningModule includes its Fabric."""
+        of_the_run = ("_models", "_loss_scale", "shard_view", "_checkpoints")
+        return {name: value for name, value in vars(self).items() if name not in of_the_run}
+
     def _problems(self) -> Iterator[str]:
         settings = self.settings
         needs_a_trainer = {
@@ -103,7 +109,7 @@ class DSZeroStrategy(ShardedStrategy, fabric.strategies.DDPStrategy):
         """Stops the engine, and makes the models ordinary if they fit. Fabric itself never calls this."""
         if self.shard_view is not None:
             self.wait_for_checkpoint()
-            self._models.stop()
+            self._models.stop(healthy=sys.exc_info()[1] is None)  # In a `finally`, this rank may be alone.
         super().teardown()
 
     @override

@@ -57,7 +57,7 @@ class Placeholder(WithoutStorage):
             refuse(first, "changes its shape in place")
         return tree_map_only(Tensor, lambda each: cls(each, device, first.origin), result)
 
-    def before_becoming_data(self) -> NoReturn:
+    def before_becoming_data(self, target: Tensor) -> NoReturn:
         refuse(self, "is assigned to `.data`")
 
     def tolist(self) -> NoReturn:

@@ -188,7 +188,10 @@ def _replace_data(param: Any, target: Tensor, value: Tensor, sharded_weight: Cal
         _DATA.__set__(param, full_tensor(value).to(param.device))
         sharded_weight(param)  # Writes the edit back to the shard.
         return
-    storage.copy_(local_shard(value, shard.split))
+    if type(value) is Tensor:
+        record.for_user(sharded_weight(param)).write_back(value)
+    else:
+        storage.copy_(local_shard(value, shard.split))
     if isinstance(value, ShardedTensor) and (value.split, value.device) == (shard.split, shard.device):
         value.local = storage
         value.note_in(record.aliases)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dszero.state.params import zero3
 from dszero.state.params.owners import Owner, owner_of
 from dszero.state.params.record import record_of, spec_of
 from dszero.state.unguarded import guarded, unguarded
@@ -51,7 +52,11 @@ def _apply_to_storage(module: nn.Module, fn: Callable[[Tensor], Tensor], *args: 
 
     def convert(tensor: Tensor) -> Tensor:
         with unguarded() if owner_of(tensor) else guarded():  # The user's own tensor subclasses keep their behaviour.
-            return fn(tensor)
+            converted = fn(tensor)
+        if converted.dtype == tensor.dtype or not zero3.is_partitioned(tensor):
+            return converted
+        zero3.cast_partition(tensor, converted.dtype)
+        return fn(tensor)
 
     with unguarded():
         return type(module)._apply(module, convert, *args, **kwargs)

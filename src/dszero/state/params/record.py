@@ -33,8 +33,10 @@ class ParamRecord:
     """The views of the weight that the user's code has taken."""
     on_use: Callable[[Any], Tensor | None] | None = None
     """Callback that returns the tensor to compute with when user code uses the sharded weight inside a step."""
+    stop_engine: Callable[[], None] | None = None
+    """Callback that must run before the weight changes its shape or dtype. The next step starts another engine."""
     on_resize: Callable[[Any, Tensor], None] | None = None
-    """Callback for `param.data = x` with another shape or dtype. It stops the engine, and unshards the parameter."""
+    """Callback for `param.data = x` with another shape or dtype. It unshards the parameter."""
     is_being_saved: bool = False
     """Whether `state_dict` is running, which must not all-gather the weight."""
 

@@ -130,6 +130,12 @@ def _all_gather_outside_functorch(param: Any, gather: Callable[..., Any], *args:
         return result
 
 
+def cast_partition(param: Any, dtype: torch.dtype) -> None:
+    if stop_engine := adopt(param).stop_engine:
+        stop_engine()
+    param.ds_tensor.data = param.ds_tensor.data.to(dtype)
+
+
 def unshard(param: Any) -> None:
     value = full_tensor(sharded_weight(param))
     guard.unguard(param)

@@ -90,6 +90,9 @@ class Stage3Layout(Layout):
         self._leaves = None if engine.is_deepcompile_enabled() else LeafReduction(zero)
         if self._leaves:
             self.patches.enter_context(self._leaves.leaf_reduction(engine.module))
+        # As after each step. Else a `state_dict` from before the first would not see the copies that the layers use.
+        if self._leaves and (persistent := zero.persistent_parameters):
+            persistent[0].all_gather(persistent)
         self._members = dict(zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True))
         self._gradients: dict[Tensor, Tensor] = {}
         for master, weight in zip(zero.fp32_partitioned_groups_flat, zero.fp16_partitioned_groups_flat, strict=True):

@@ -14,9 +14,10 @@ from torch.utils.hooks import RemovableHandle
 from dszero.distributed.order import CollectiveOrder
 from dszero.state.params import functorch, zero3
 from dszero.state.params.record import record_of
-from dszero.state.unguarded import runs_unguarded
+from dszero.state.unguarded import runs_unguarded, unguarded
 from dszero.utils.patching import Changes, OwnHook, all_replaced, do_nothing, on_exit, replaced, reversible, wrap_hooks
 from dszero.zero.patches.copying import picklable_modules
+from dszero.zero.patches.linear import linear_for_any_input
 from dszero.zero.patches.order_checks import Stage3Ops, checked_collective_order
 from dszero.zero.patches.registry import patch
 
@@ -47,7 +48,9 @@ class Gathering:
         yield self.any_module_output()
         yield self.all_gather_on_use()
         yield self.only_partitioned_parameters()
+        yield self.new_trace_for_external_weights()
         yield picklable_modules(self._root)
+        yield linear_for_any_input()
         wrap_hooks([*self._handles, *self._gatherer.forward_hooks, *self._gatherer.backward_hooks], OwnHook)
 
     def checking(self, order: CollectiveOrder, zero: Any) -> AbstractContextManager[None]:
@@ -60,10 +63,6 @@ class Gathering:
         """A weight that is used outside its module's forward is empty, and computing on it raises no error."""
         for param in filter(zero3.is_partitioned, self._root.parameters()):
             yield all_replaced(record_of(param), prefetches=self._root.ds_inflight_param_registry, on_use=self._on_use)
-        # The engine's `linear` saves the parameter itself, and a tensor-parallel shard is still guarded in backward.
-        from deepspeed.runtime.zero.linear import LinearFunctionForZeroStage3 as Linear
-
-        yield replaced(Linear, "backward", staticmethod(runs_unguarded(Linear.backward)))
         coordinator = self.coordinator
         for name in ("reset_step", "release_and_reset_all"):  # Both complete the prefetches that are still in flight.
             yield replaced(coordinator, name, runs_unguarded(getattr(coordinator, name)))
@@ -80,6 +79,21 @@ class Gathering:
                 release()
 
         yield replaced(self._gatherer, "partition_all_parameters", release_partitioned)
+
+    @patch
+    def new_trace_for_external_weights(self) -> Changes:
+        """A module that begins to use another's weight, as a Transformer's fast path does, breaks the prefetcher."""
+        from deepspeed.runtime.zero import parameter_offload
+
+        register = parameter_offload.register_external_parameter
+
+        def register_and_invalidate(module: Any, param: Any) -> None:
+            if self.coordinator.is_complete_trace() and id(param) not in getattr(module, "_external_params", ()):
+                with unguarded():
+                    self.coordinator._invalidate_trace()
+            register(module, param)
+
+        yield replaced(parameter_offload, "register_external_parameter", register_and_invalidate)
 
     @patch
     def forward_under_functorch(self) -> Changes:
@@ -293,8 +307,12 @@ def _own_weight(module: nn.Module, name: str, default: Any) -> Any:
 
 
 def _skipped_if_functional(module: nn.Module, function: Any) -> type:
+    on_inputs = vars(module).get("post_bwd_fn")
+
     def apply(tensor: Tensor) -> Tensor:
-        return tensor if _is_functional(module) else function.apply(tensor)
+        # An input stays the same object if it can: attention's fast path asks whether `query is key`.
+        is_idle = function is on_inputs and not tensor.requires_grad
+        return tensor if is_idle or _is_functional(module) else function.apply(tensor)
 
     return type(function.__name__, (), {"apply": staticmethod(torch.compiler.disable(apply))})
 

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
 
 from dszero.distributed.order import CollectiveOp, CollectiveOrder
-from dszero.errors import some
+from dszero.errors import ShardError, some
 from dszero.utils.patching import Changes, replaced
 from dszero.zero.patches.registry import patch
 
@@ -42,6 +43,8 @@ class Stage3Ops:
         self.check(param, _ANOTHER)
 
     def check(self, subject: object, action: str = _FORWARD) -> None:
+        if torch._C._is_tracing():
+            raise ShardError("`torch.jit.trace` cannot record all-gathers. Trace inside `dszero.gathered`.")
         if op := self._ops.get((action, id(subject))):
             self._order.check(op)
 
