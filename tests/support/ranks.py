@@ -19,7 +19,7 @@ import torch.distributed as dist
 from dszero.zero.runtime import import_deepspeed
 from tests.support import cuda
 
-SECONDS_A_CALL = int(os.environ.get("SECONDS_A_CALL", 120))
+SECONDS_A_CALL = 120
 SECONDS_TO_BUILD = 600
 """For a test that may be the first to build native code, while another takes the other core."""
 _SECONDS_AFTER_A_FAILURE = 3

@@ -1,5 +1,6 @@
 """Patches that control when ZeRO-3 all-gathers and releases a weight."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -308,6 +309,7 @@ def _own_weight(module: nn.Module, name: str, default: Any) -> Any:
 
 def _skipped_if_functional(module: nn.Module, function: Any) -> type:
     on_inputs = vars(module).get("post_bwd_fn")
+    function.forward.__signature__ = inspect.signature(function.forward)  # Else torch works it out in each call.
 
     def apply(tensor: Tensor) -> Tensor:
         # An input stays the same object if it can: attention's fast path asks whether `query is key`.

@@ -1,5 +1,6 @@
 """Limits ZeRO-3's own `linear`, which replaces torch's so that autograd does not keep the all-gathered weight."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -22,5 +23,6 @@ def linear_for_any_input() -> Changes:
         return (theirs if is_usual and not weight.is_complex() else torch._C._nn.linear)(features, weight, bias)
 
     yield replaced(Linear, "apply", staticmethod(apply))
+    yield replaced(Linear.forward, "__signature__", inspect.signature(Linear.forward))  # torch asks in each call.
     # It saves the parameter itself, and a tensor-parallel shard is still guarded in backward.
     yield replaced(Linear, "backward", staticmethod(runs_unguarded(Linear.backward)))
