@@ -11,7 +11,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
-import torch
 from torch.distributed import distributed_c10d as c10d
 from torch.utils.data import DataLoader
 
@@ -41,14 +40,16 @@ def go_wrong():
 
 class Faulty(Net):
     def training_step(self, batch, batch_idx):
-        if batch_idx == 2 and is_culprit and fault == "parts":
-            Path("began").touch()
-            self.back(torch.ones(53))
-        elif batch_idx == 2 and is_culprit and not fault.startswith("after"):
+        if batch_idx == 2 and is_culprit and not fault.startswith(("after", "parts")):
             go_wrong()
         if batch_idx == 2 and not is_culprit and fault == "unheard":  # As under NCCL, which tells of no lost rank.
             time.sleep(1000)
         return self.loss(batch)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 2 and is_culprit and fault == "parts":
+            Path("began").touch()
+            self.embed(batch[0])
 
     def on_test_batch_start(self, *_):
         if is_culprit:

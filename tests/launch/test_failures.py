@@ -32,7 +32,7 @@ slow = pytest.mark.slow
         ("before", 1, [PLANTED, "Local rank 1 ended with status 1"]),
         ("after", 1, [PLANTED, "Local rank 1 ended with status 1"]),
         ("stuck", 1, ["until the timeout", "rank 1 is in go_wrong (faulty.py", "Likely causes"]),
-        ("parts", 1, ["rank 1 uses back.weight, back.bias, while another rank uses temp"]),
+        ("parts", 1, ["rank 1 uses embed.weight at", "faulty.py:"]),
         ("frozen", 1, ["until the timeout", "Likely causes"]),
     ],
 )

@@ -42,6 +42,19 @@ def test_no_sync(stage, way, fits):
         assert_trains_as(ALONE, stage, lambda: Chunking(way), settings_of(stage, 3000))
 
 
+class NeverSyncing(Chunking):
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        with self.trainer.model.no_sync() if self.trainer.world_size > 1 else nullcontext():
+            self.manual_backward(self.loss(batch))
+        self.optimizers().step()
+
+
+@every_stage
+def test_a_step_averages_what_no_sync_has_left(stage):
+    assert_trains_as(ALONE, stage, lambda: NeverSyncing(None), settings_of(stage, 3000))
+
+
 class SharpnessAware(Chunking):
     """Each rank climbs along its own gradient, and the step follows the mean gradient from there."""
 

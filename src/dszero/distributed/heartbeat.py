@@ -47,6 +47,8 @@ class Heartbeat:
         self.longest_log: tuple[int, list[Any]] = (-1, [])
         """The `meetings` and the `log` of the rank that was furthest ahead of a waiting one."""
         self.others: list[Progress] = []
+        self.has_failure = False
+        """Whether some rank has failed. `reports` follows after a grace period."""
         self.reports: list[Any] = []
         self.loss_of_contact: Exception | None = None
         self.has_left = threading.Event()
@@ -110,6 +112,7 @@ class Heartbeat:
             # With all-to-all, every rank notices a lost rank at once. In a ring, only the adjacent ranks would.
             dist.all_to_all_single(heard := torch.empty_like(own), own, group=group)
             failed, due, signals = heard.T[:3].tolist()
+            self.has_failure = any(failed)
             if max(signals) > self.signal:
                 self.signal = max(signals)
             self.others = [Progress(*row) for row in heard[:, 3:].tolist()]

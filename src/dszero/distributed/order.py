@@ -176,7 +176,7 @@ class CollectiveOrder:
                     and (each.has_left or (not repeats and (each.position > own.position or each.issued > own.issued)))
                 ]
                 passed_at = (passed_at or time.monotonic()) if passed else None
-                if passed_at and time.monotonic() > passed_at + _SECONDS_OF_DOUBT and not heartbeat.reports:
+                if passed_at and time.monotonic() > passed_at + _SECONDS_OF_DOUBT and not heartbeat.has_failure:
                     alone = {f"rank {ranks.rank()}": (op, calling_line())}
                     raise _mismatch({**alone, f"rank {some(passed)}": (CollectiveOp("has gone on without it"), "")})
         finally:

@@ -19,6 +19,10 @@ FULL_LENGTH = "dszero_whole_length"
 class Attention:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.calls = 0
+        # Not at first use, which may be in a compiled block: Dynamo would trace the import.
+        from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+        self._ulysses_class = UlyssesSPAttentionHF
         self._group = group
         self._ulysses = functools.lru_cache(maxsize=32)(self._new_ulysses)
 
@@ -54,6 +58,4 @@ class Attention:
         return output.unflatten(-1, (heads, size)), None
 
     def _new_ulysses(self, core: Callable[..., Any], rows: int, heads: int, size: int, key_heads: int) -> Any:
-        from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
-
-        return UlyssesSPAttentionHF(core, rows, heads, size, key_heads, 1, self._group, seq_length_is_variable=True)
+        return self._ulysses_class(core, rows, heads, size, key_heads, 1, self._group, seq_length_is_variable=True)

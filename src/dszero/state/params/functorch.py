@@ -44,7 +44,7 @@ def gathering_inputs() -> Iterator[None]:
     with (
         replaced(eager_transforms, "jvp_increment_nesting", with_plain_linear),
         replaced(eager_transforms, "_wrap_for_grad", checked(eager_transforms._wrap_for_grad)),
-        replaced(_SingleLevelFunction, "apply", classmethod(_apply)),
+        replaced(_SingleLevelFunction, "apply", classmethod(torch.compiler.disable(_apply))),
         replaced(vmap, "_add_batch_dim", checked(vmap._add_batch_dim)),
     ):
         yield

@@ -35,7 +35,7 @@ class Stage12Layout(Layout):
             )
             self.patches.enter_context(reduction.ordered_reduction(zero, self._on_arrival))
             is_plain = not any(map(spec_of, engine.module.parameters()))
-            for param in params if is_plain else ():
+            for param in params if is_plain and not engine.is_deepcompile_enabled() else ():
                 self.patches.enter_context(param.register_hook(functools.partial(self._before_arrival, param)))
         self.patches.enter_context(reduction.external_loss_scale(zero))
         self.patches.enter_context(reduction.reduction_in_place(zero))

@@ -22,7 +22,7 @@ def linear_for_any_input() -> Changes:
         is_usual = not features.is_nested and features.layout == weight.layout == torch.strided and weight.ndim == 2
         return (theirs if is_usual and not weight.is_complex() else torch._C._nn.linear)(features, weight, bias)
 
-    yield replaced(Linear, "apply", staticmethod(apply))
+    yield replaced(Linear, "apply", staticmethod(torch.compiler.disable(apply)))
     yield replaced(Linear.forward, "__signature__", inspect.signature(Linear.forward))  # torch asks in each call.
     # It saves the parameter itself, and a tensor-parallel shard is still guarded in backward.
     yield replaced(Linear, "backward", staticmethod(runs_unguarded(Linear.backward)))
