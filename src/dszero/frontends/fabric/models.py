@@ -11,11 +11,13 @@ from torch.optim import Optimizer
 
 from dszero.config.resolve import Facts
 from dszero.config.settings import Settings
+from dszero.distributed import ranks
 from dszero.distributed.dims import ParallelDims
 from dszero.frontends.base import loss_scale_for
 from dszero.parallel.context import Context
 from dszero.runner import replication
 from dszero.runner.runner import Runner
+from dszero.state.params import owners, zero3
 from dszero.state.view import ShardView
 from dszero.utils.patching import do_nothing, replaced
 
@@ -60,11 +62,23 @@ class Models:
         trains = any(param.requires_grad for param in self.container.parameters()) if self._may_change() else True
         if self.runner is not None and trains and not self.runner.context.training:
             self.stop(keeps_shards=True)
+        in_a_graph = []
         if self.runner is None:
+            in_a_graph = self._in_a_graph()
             self.runner = self._new_runner(trains)
         if not self.view.in_step:
             self.runner.start()
+        for param in filter(zero3.is_partitioned, in_a_graph):
+            zero3.all_gather(param, self)
+            self.runner.engine.keep_for_backward(param)
+            zero3.release(param, self)
         return self.runner
+
+    def _in_a_graph(self) -> list[nn.Parameter]:
+        """Returns the unsharded weights that autograd holds, as for a penalty from before the first forward."""
+        params = [param for param in self.container.parameters() if not owners.owner_of(param)]
+        are_held = ranks.all_reduce_max([param._use_count() > 1 for param in params]) if params else []
+        return [param for param, is_held in zip(params, are_held, strict=True) if is_held]
 
     def _may_change(self) -> bool:
         return self.runner is None or not self.runner.context.training

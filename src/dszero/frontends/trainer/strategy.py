@@ -38,7 +38,7 @@ from dszero.namespaces import (
 from dszero.runner.building import building_sharded
 from dszero.state.view import ShardView
 from dszero.utils.dtypes import HALF_DTYPES
-from dszero.utils.patching import replaced
+from dszero.utils.patching import do_nothing, replaced
 from dszero.zero.loss_scale import DeepSpeedLossScale
 from dszero.zero.optim.routing import attach_optimizers
 
@@ -192,6 +192,10 @@ class DSZeroStrategy(ShardedStrategy, DDPStrategy):
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         lightning = namespace_of(self)
         lightning.strategies.Strategy.optimizers.fset(self, optimizers)
+        for each in self._lightning_optimizers:
+            # Each wrapper has its own subclass of the optimizer's, whose `__del__` frees DeepSpeedCPUAdam's kernel.
+            if hasattr(type(each), "__del__"):
+                type(each).__del__ = do_nothing  # type: ignore[attr-defined]
         if self.shard_view is not None:
             wrapper = lightning.core.optimizer.LightningOptimizer
             plain = [each.optimizer if isinstance(each, wrapper) else each for each in optimizers]
