@@ -8,7 +8,8 @@ PYTEST := $(BIN)/pytest $(WORKERS)
 OLDEST_LIGHTNING := lightning==2.4.0 pytorch-lightning==2.4.0
 OLDEST_TORCH := torch==2.6.0
 # Lightning 2.4 has no WeightAveraging, and torch deprecates some of what it calls.
-SHORT_SUITE := --cases=quick -k 'not weight_averaging and not pipeline' -W ignore::FutureWarning -W ignore::DeprecationWarning \
+SHORT_SUITE := --cases=quick -k 'not weight_averaging and not pipeline' \
+	-W ignore::FutureWarning -W ignore::DeprecationWarning -W ignore:TypedStorage \
 	tests/fabric tests/checkpoint/test_resume.py tests/launch/test_signals.py \
 	$(addprefix tests/trainer/test_,gather_on_use.py parity.py precision.py pytorch_lightning.py)
 

@@ -243,7 +243,7 @@ def test_a_filter_and_a_raw_load(tmp_path):
     with launched(3) as fabric:
         model, _ = set_up(fabric)
         fabric.save(tmp_path / "some.pt", {"model": model}, filter={"model": lambda name, _: "hidden" in name})
-        assert set(torch.load(tmp_path / "some.pt")["model"]) == {"hidden.weight", "hidden.bias"}
+        assert set(torch.load(tmp_path / "some.pt", "cpu")["model"]) == {"hidden.weight", "hidden.bias"}
         model(next(iter(batches(fabric)))[0])
         torch.save(Net(5).state_dict(), path := tmp_path / f"{fabric.global_rank}.pt")
         fabric.load_raw(path, model)
@@ -251,5 +251,5 @@ def test_a_filter_and_a_raw_load(tmp_path):
 
 
 def test_settings_that_need_a_trainer_are_refused():
-    with pytest.raises(dszero.ConfigError, match=r"pipeline\.stages needs a Trainer"):
-        dszero.fabric.DSZeroStrategy(pipeline={"stages": 2})
+    with pytest.raises(dszero.ConfigError, match="stage='auto' needs a Trainer"):
+        dszero.fabric.DSZeroStrategy(stage="auto")

@@ -1,11 +1,11 @@
 """`torch.cuda`, for one simulated GPU."""
 
 import functools
+import importlib
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 
 from tests.support.cuda.streams import Event, Stream, gpu
 
@@ -54,7 +54,7 @@ def install():
     properties = SimpleNamespace(
         name="simulated GPU", total_memory=_BYTES, major=7, minor=5, memory_clock_rate=5_000_000, memory_bus_width=256
     )
-    generator = SimpleNamespace(manual_seed=_seed)
+    generator = SimpleNamespace(manual_seed=_seed, set_state=_generator.set_state)
     vars(torch.cuda).update(
         dict.fromkeys(("memory_allocated", "max_memory_allocated", "memory_reserved"), _returning(0)),
         **dict.fromkeys(("empty_cache", "reset_peak_memory_stats", "set_device", "_lazy_init"), _returning(None)),
@@ -88,4 +88,7 @@ def install():
     torch.autocast.__init__ = _as_on_the_cpu(torch.autocast.__init__)
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
         setattr(torch, name, _as_on_the_cpu(getattr(torch, name)))
-    DDPStrategy.determine_ddp_device_ids = _returning(None)  # With them, the oracle would need CUDA's own code.
+    for package in ("lightning_fabric", "pytorch_lightning", "lightning.fabric", "lightning.pytorch"):
+        ddp = importlib.import_module(package).strategies.DDPStrategy
+        # With device ids, the oracle would need CUDA's own code.
+        ddp.determine_ddp_device_ids = ddp._determine_ddp_device_ids = _returning(None)
