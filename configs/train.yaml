@@ -16,7 +16,7 @@ run_dir: ${hydra:runtime.output_dir}
 
 sample: # What the built-in models generate after training.
   prompt: "The "
-  tokens: 200
+  tokens: 0 # None by default: a minute of training gives the small GPT no readable text.
 
 callbacks:
   checkpoint:
