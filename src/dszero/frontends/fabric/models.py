@@ -76,7 +76,7 @@ class Models:
 
     def _in_a_graph(self) -> list[nn.Parameter]:
         """Returns the unsharded weights that autograd holds, as for a penalty from before the first forward."""
-        params = [param for param in self.container.parameters() if not owners.owner_of(param)]
+        params: list[Any] = [param for param in self.container.parameters() if not owners.owner_of(param)]
         are_held = ranks.all_reduce_max([param._use_count() > 1 for param in params]) if params else []
         return [param for param, is_held in zip(params, are_held, strict=True) if is_held]
 
