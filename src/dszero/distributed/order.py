@@ -184,7 +184,8 @@ class CollectiveOrder:
 
     def _uneven_edits(self) -> ShardError:
         heard = ranks.all_gather_object((self.edits, self._edited_at), ranks.host_group("order"))
-        self.edits = self._digest = 0
+        self.edits = 0
+        self._digest = 0
         return ShardError(
             f"Rank {heard.index(max(heard))} has edited a sharded weight as other ranks have not, last at "
             f"{max(heard)[1]}. That changes only its own shard. Make the same edits on every rank."

@@ -18,8 +18,7 @@ from dszero.parallel.sequence.decoder import sequence_problems
 from dszero.parallel.sequence.transform import apply_sequence_parallel
 from dszero.parallel.tensor.plan import TensorPlan
 from dszero.parallel.tensor.transform import apply_tensor_parallel
-from dszero.state.params import pipeline_stage
-from dszero.state.params.record import record_of, shape_of
+from dszero.state.params.record import is_on_stages, record_of, shape_of
 from dszero.state.params.resharding import reshard
 from dszero.state.spec import ParamSpec
 from dszero.utils.patching import do_nothing
@@ -70,9 +69,7 @@ class ParallelPlan:
         Without `split_stages`, a pipeline's weights stay on their current ranks.
         """
         if self.pipeline and not split_stages:
-            specs: dict[Tensor, ParamSpec] = {
-                p: record_of(p).spec for p in self.module.parameters() if pipeline_stage.is_placed(p)
-            }
+            specs: dict[Tensor, ParamSpec] = {p: record_of(p).spec for p in self.module.parameters() if is_on_stages(p)}
             reshard(self.module, specs)
             return
         if self.pipeline:

@@ -1,10 +1,10 @@
 """Finds the user's own code on the stack, for error messages."""
 
+import inspect
 import site
-import sys
 import sysconfig
+import traceback
 from pathlib import Path
-from types import FrameType
 
 _OURS = str(Path(__file__).parents[1])
 LIBRARIES = (*site.getsitepackages(), sysconfig.get_path("stdlib"), _OURS, "<")
@@ -23,7 +23,7 @@ _PLUMBING = (
 
 def calling_line() -> str:
     """Returns the innermost line that is outside torch, Lightning, DeepSpeed and dszero, as `file:line`."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-        frame = frame.f_back
-    return "" if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        if not frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""

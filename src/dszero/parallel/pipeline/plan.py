@@ -15,8 +15,7 @@ from dszero.config.pipeline import stage_bounds
 from dszero.distributed import ranks
 from dszero.distributed.dims import ParallelDims
 from dszero.parallel.pipeline.layers import Layer, layers_of, parameters_in
-from dszero.state.params import pipeline_stage
-from dszero.state.params.record import shape_of
+from dszero.state.params.record import is_on_stages, shape_of
 from dszero.state.spec import OnRanks, Placement
 from dszero_configs.schema import PipelineConfig
 
@@ -96,7 +95,7 @@ class PipelinePlan:
 
 
 def is_in_stages(module: nn.Module) -> bool:
-    return any(map(pipeline_stage.is_placed, module.parameters()))
+    return any(map(is_on_stages, module.parameters()))
 
 
 def _size(layers: list[Layer]) -> int:

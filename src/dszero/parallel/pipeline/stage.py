@@ -21,7 +21,7 @@ from dszero.parallel.pipeline.calls import Call, Order
 from dszero.parallel.pipeline.placeholder import Outline, Placeholder, placeholder_for, require_values
 from dszero.parallel.pipeline.plan import PipelinePlan
 from dszero.state.params import pipeline_stage
-from dszero.state.params.record import record_of, shape_of
+from dszero.state.params.record import is_on_stages, record_of, shape_of
 from dszero.utils import rng
 from dszero.utils.patching import replaced
 
@@ -97,7 +97,7 @@ class Stage:
                 call = functools.partial(self._call, module, module.forward)
                 scope.enter_context(replaced(module, "forward", call))
             for param in self.plan.module.parameters():
-                if pipeline_stage.is_placed(param) and not pipeline_stage.is_local(param):
+                if is_on_stages(param) and not pipeline_stage.is_local(param):
                     scope.enter_context(replaced(record_of(param), "on_use", self._stand_in))
             yield
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from dszero.errors import ShardError
 from dszero.state.gradients import set_gradient
-from dszero.state.params.record import ATTRIBUTE, is_of_zero3, record_of, shape_of, spec_of
+from dszero.state.params.record import ATTRIBUTE, is_of_zero3, is_on_stages, record_of, shape_of
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor, local_shard, require_same_form
 from dszero.state.unguarded import runs_unguarded, unguarded
 
@@ -138,7 +138,7 @@ def _for_the_user(
         return func(*args)
     if name == "equal" and len(args) == 2 and shape_of(args[0]) != shape_of(args[1]):
         return False
-    if name == "equal" and all(isinstance(each, nn.Parameter) and _is_on_stages(each) for each in args):
+    if name == "equal" and all(isinstance(each, nn.Parameter) and is_on_stages(each) for each in args):
         return args[0] is args[1]  # For `BaseFinetuning`. A stage that holds both would not join an all-gather.
 
     def sliced(param: Tensor) -> Tensor:
@@ -204,11 +204,6 @@ def gathered_for(tensor: Any) -> Any:
     with unguarded():
         provided = _on_use(tensor)
     return tensor.view_as(tensor) if provided is None else provided
-
-
-def _is_on_stages(param: Tensor) -> bool:
-    spec = spec_of(param)
-    return spec is not None and bool(spec.stages)
 
 
 def _is_available(param: Any) -> bool:

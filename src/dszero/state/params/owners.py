@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from dszero.state.params import model_parallel, pipeline_stage, zero3
-from dszero.state.params.record import record_of
+from dszero.state.params.record import is_on_stages, record_of
 from dszero.state.sharded_tensor import ShardedTensor
 from dszero.state.unguarded import runs_unguarded
 
@@ -45,7 +45,7 @@ def owner_of(param: Tensor) -> Owner | None:
         return model_parallel
     if zero3.is_partitioned(param):
         return zero3
-    return pipeline_stage if pipeline_stage.is_placed(param) else None
+    return pipeline_stage if is_on_stages(param) else None
 
 
 def has_sharded_weights(module: nn.Module) -> bool:

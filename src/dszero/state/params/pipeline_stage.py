@@ -11,14 +11,9 @@ import torch
 from torch import Tensor
 
 from dszero.state.params import guard
-from dszero.state.params.record import drop_record, record_of, shape_of, spec_of
+from dszero.state.params.record import drop_record, record_of, shape_of
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor
 from dszero.state.unguarded import runs_unguarded
-
-
-def is_placed(param: Tensor) -> bool:
-    spec = spec_of(param)
-    return spec is not None and "pp" in spec.placements
 
 
 def is_local(param: Tensor) -> bool:

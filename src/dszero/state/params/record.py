@@ -101,6 +101,12 @@ def model_spec_of(param: Tensor) -> ParamSpec | None:
     return spec if spec is not None and spec.model_placement is not None else None
 
 
+def is_on_stages(param: Tensor) -> bool:
+    """Whether only some stages of a pipeline hold the parameter."""
+    spec = spec_of(param)
+    return spec is not None and "pp" in spec.placements
+
+
 def shape_of(param: Tensor) -> torch.Size:
     """Returns the parameter's full, unsharded shape."""
     if (spec := spec_of(param)) is not None:
