@@ -104,8 +104,8 @@ class StrategyConfig:
     """When `p.grad` is all-gathered: after every backward (True), never (False), or for hooks that read it (`auto`)."""
 
     optimizer_sharding: str = "auto"
-    """`elementwise`: each rank steps its own shards. `replicated`: each rank steps full tensors and has all the state.
-    `auto` shards for the optimizer classes that are known to be elementwise."""
+    """`elementwise`: each rank steps its own shards. `tensor`: each parameter has one owner rank, which steps it
+    whole. `replicated`: each rank steps all parameters whole. `auto`: the finest way that is known to be right."""
 
     deepspeed: Any = None
     """Any other DeepSpeed settings: a dict, or the path of a `ds_config.json`."""

@@ -4,6 +4,7 @@ defaults:
   - trainer: default
   - data: text
   - model: gpt
+  - optimizer: adamw
   - callbacks: null
   - logger: csv
   - override hydra/job_logging: none

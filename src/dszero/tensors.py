@@ -1,7 +1,7 @@
 """Reads and writes weights, gradients and optimizer state in the same way at every ZeRO stage and precision.
 
 `what` is "weight" (the fp32 master), "grad" (averaged over the ranks, and unscaled), or a key of the optimizer's state
-such as "exp_avg". Every rank must make the same calls, except for reads with `local=True`.
+such as "exp_avg". Every rank must make the same calls, except for `local=True` reads of what is in flat shards.
 
 Under any other strategy, the functions act on the plain parameters, so one callback works with and without dszero.
 """
@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_map_only
 
 from dszero.distributed import ranks
 from dszero.errors import ShardError, nearest
@@ -22,7 +24,10 @@ from dszero.state import offloading
 from dszero.state import sharded_tensor as _sharded
 from dszero.state.flat_shard import covers
 from dszero.state.gradients import set_gradient
-from dszero.state.optimizer_state import is_per_element
+from dszero.state.optim.flat import is_per_element
+from dszero.state.optim.sharding import with_inner
+from dszero.state.optim.whole import plain_parts, state_tensors
+from dszero.state.owned_tensor import OwnedTensor
 from dszero.state.params import owners
 from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor
@@ -46,8 +51,11 @@ def read(param: Tensor, what: str = "weight", local: bool = False, *, optimizer:
         view.send_local_writes()
     value = _find(view, param, what, optimizer)
     if not is_per_element(what, value, shape(param)):
-        return value.clone() if isinstance(value, Tensor) else value
-    part = _sharded.local(_as_sharded(view, param, value)).reshape(-1) if local else _sharded.full_tensor(value)
+        return tree_map_only(Tensor, lambda each: _sharded.full_tensor(each).clone(), value)
+    if isinstance(value, OwnedTensor):
+        value = _sharded.full_tensor(value)
+        value = value.dequantize() if is_traceable_wrapper_subclass(value) else value
+    part = _local_slice_of(view, param, what, value) if local else _sharded.full_tensor(value)
     return part.detach().to(
         torch.promote_types(part.dtype, torch.float32) if part.is_floating_point() else part.dtype, copy=True
     )
@@ -63,7 +71,9 @@ def write(param: Tensor, what: str, value: Any, local: bool = False, *, optimize
     current = _find(view, param, what, optimizer)
     if what not in ("weight", "grad") and not is_per_element(what, current, shape(param)):
         state = _state(view, param, what, optimizer)
-        state[what] = torch.as_tensor(value).to(current, copy=True) if isinstance(current, Tensor) else value
+        if isinstance(current, Tensor):
+            value = torch.as_tensor(value).to(current.device, current.dtype, copy=True)
+        state[what] = value
         return
     own = local_slice(param)
     expected = torch.Size([own.stop - own.start]) if local else shape(param)
@@ -133,7 +143,10 @@ def shard(value: Tensor, like: Tensor) -> Tensor:
 
 
 def held(tensor: Tensor) -> Tensor:
-    """Returns this rank's flat shard of `tensor` as a plain tensor, or `tensor` itself if it is not sharded."""
+    """Returns what this rank stores of `tensor`: its flat shard, or `tensor` itself if it is not sharded.
+
+    Of state that is sharded by owner, that is all of it on the owner, and an empty tensor elsewhere.
+    """
     return _sharded.local(tensor)
 
 
@@ -152,7 +165,7 @@ def state_bytes(module: nn.Module, optimizers: Iterable[Optimizer]) -> dict[str,
     """Returns the bytes of "weights", "gradients" and "optimizer" state (including fp32 masters) now on this rank."""
     params = list(module.parameters())
     view = view_of(params[0]) if params else None
-    states = [value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()]
+    states = [part for optimizer in optimizers for each in state_tensors(optimizer) for part in plain_parts(each)]
     kinds: dict[str, list[Any]] = {
         "weights": [owners.stored(param) for param in params],
         "gradients": [param.grad for param in params],
@@ -203,8 +216,14 @@ def _listed(params: Parameters) -> list[Tensor]:
     return [params] if isinstance(params, Tensor) else list(dict.fromkeys(params))
 
 
+def _local_slice_of(view: ShardView | None, param: Tensor, what: str, value: Tensor) -> Tensor:
+    if view and what not in ("weight", "grad"):  # Only its owner may have it.
+        return _sharded.local_shard(value, view.shard_spec_of(param))
+    return _sharded.local(_as_sharded(view, param, value)).reshape(-1)
+
+
 def _as_sharded(view: ShardView | None, param: Tensor, value: Tensor) -> Tensor:
-    if view is None:
+    if view is None or isinstance(value, OwnedTensor):
         return value
     split = view.shard_spec_of(param)
     if isinstance(value, ShardedTensor):
@@ -231,7 +250,7 @@ def _may_have(param: Tensor, what: str) -> bool:
     view = view_of(param)
     if what in ("weight", "grad") or view is None:
         return True
-    states = [optimizer.state for optimizer in view.optimizers]
+    states = [inner.state for optimizer in view.optimizers for inner in with_inner(optimizer)]
     return any(state.get(param) for state in states) or not any(states)
 
 
@@ -246,7 +265,7 @@ def _require_gradient(view: ShardView, param: Tensor) -> None:
 
 def _state(view: ShardView | None, param: Tensor, key: str, optimizer: Optimizer | None) -> dict[str, Any]:
     optimizers = [optimizer] if optimizer else view.optimizers if view else []
-    states = [each.state[param] for each in optimizers if each.state.get(param)]
+    states = [inner.state[param] for each in optimizers for inner in with_inner(each) if inner.state.get(param)]
     for state in states:
         if key in state:
             return state

@@ -15,6 +15,7 @@ from typing_extensions import override
 
 from dszero.checkpoint import storage, tree
 from dszero.checkpoint.checksums import verify_archive
+from dszero.checkpoint.pickled import Pickled, unpickle
 from dszero.checkpoint.storage import Location, PathLike
 from dszero.checkpoint.tree import Checkpoint
 from dszero.distributed import ranks
@@ -86,11 +87,14 @@ def _is_kept(place: tree.Place, tensor: Tensor) -> bool:
 def gather(node: Any) -> Any:
     """Gathers each sharded tensor to rank 0's host memory, one at a time. The other ranks get meta tensors."""
     own = {place: tensor for place, tensor in tree.tensors_in(node).items() if isinstance(tensor, ShardedTensor)}
-    wholes: dict[int, Tensor] = {}
+    wholes: dict[int, Any] = {}
     for tensor in tree.matching(own, own).values():
         if id(tensor) not in wholes:
             wholes[id(tensor)] = gather_to_rank_zero(tensor)
-            _gathered[wholes[id(tensor)]] = None
+            if isinstance(tensor, Pickled) and ranks.rank() == 0:
+                wholes[id(tensor)] = unpickle(wholes[id(tensor)], weights_only=False)
+            if isinstance(wholes[id(tensor)], Tensor):
+                _gathered[wholes[id(tensor)]] = None
     return tree.replace(node, lambda _, tensor: wholes.get(id(tensor), tensor))
 
 

@@ -1,5 +1,6 @@
 """Saves and loads optimizer state: torch's own state dict, plus parameter names and fp32 master weights."""
 
+import functools
 from contextlib import nullcontext
 from typing import Any
 
@@ -7,23 +8,34 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from dszero.checkpoint import tree
+from dszero.checkpoint.pickled import pickle_owned
 from dszero.checkpoint.stored import in_memory
 from dszero.errors import CheckpointError, some
 from dszero.state.gradients import parameters_of
-from dszero.state.optimizer_state import is_per_element
+from dszero.state.optim.agreement import require_equal_outside_owners
+from dszero.state.optim.flat import is_per_element
 from dszero.state.params.record import shape_of
 from dszero.state.view import ShardView
+from dszero.utils.deferred import DeferredTensor
 from dszero.zero.optim.replicated import as_stepped
 
 
 def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     """Adds parameter names and master weights to `state`, the optimizer's own state dict."""
+    state = _storable(view, optimizer, state)
     name_of: dict[Tensor, str] = {param: name for name, param in view.module.named_parameters()}
     if "param_groups" in state:
         numbered = zip(_numbers(state), parameters_of(optimizer), strict=True)
         state = {**state, "param_names": {number: name_of[param] for number, param in numbered if param in name_of}}
     masters = {name_of[p]: view.masters[p].detach() for p in parameters_of(optimizer) if p in view.masters}
     return {**state, "master_weights": masters} if masters and state else state
+
+
+def _storable(view: ShardView, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    sharding = view.sharding_of(optimizer)
+    if sharding.way == "tensor" and sharding.finest is None:
+        require_equal_outside_owners(optimizer, state)
+    return pickle_owned(state) if sharding.way == "tensor" else state
 
 
 def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
@@ -64,10 +76,18 @@ def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str,
 
 def _load(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     ordinary = {key: value for key, value in saved.items() if key not in ("param_names", "master_weights")}
-    ordinary = tree.replace(ordinary, lambda _, tensor: in_memory(tensor))
-    with nullcontext() if view.is_elementwise(optimizer) else as_stepped(view, optimizer):
+    way = view.sharding_of(optimizer).way
+    ordinary = tree.replace(ordinary, lambda _, tensor: _deferred(tensor) if way == "tensor" else in_memory(tensor))
+    with nullcontext() if way == "elementwise" else as_stepped(view, optimizer):
         optimizer.load_state_dict(ordinary)
     return ordinary
+
+
+def _deferred(tensor: Tensor) -> Tensor:
+    """Only the optimizer knows whose state a saved tensor is. So it passes through unread, for its owner to read."""
+    if not tensor.ndim:
+        return in_memory(tensor).clone()
+    return DeferredTensor(functools.partial(in_memory, tensor), tensor.shape, tensor.dtype, tensor.device)
 
 
 def require_fitting_shapes(view: ShardView) -> None:
@@ -126,7 +146,8 @@ def numbered_optimizer_state(view: ShardView, optimizer: Optimizer) -> dict[str,
     """Returns the optimizer's state dict, with master weights by position. For Fabric, whose models have no names."""
     params = enumerate(parameters_of(optimizer))
     masters = {number: view.masters[param].detach() for number, param in params if param in view.masters}
-    return {**optimizer.state_dict(), "master_weights": masters} if masters else optimizer.state_dict()
+    state = _storable(view, optimizer, optimizer.state_dict())
+    return {**state, "master_weights": masters} if masters else state
 
 
 def load_numbered_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Tensor]:

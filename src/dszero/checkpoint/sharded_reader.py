@@ -18,17 +18,21 @@ from torch.distributed.checkpoint.utils import _create_file_view
 
 from dszero.checkpoint import tree
 from dszero.checkpoint.checksums import Share, damaged, verify_archive
+from dszero.checkpoint.pickled import unpickle
 from dszero.checkpoint.storage import FORMAT_FILE, Location, explained
 from dszero.checkpoint.stored import Chunk, StoredTensor
 from dszero.checkpoint.tree import MODEL_STATE, Checkpoint
 from dszero.errors import CheckpointError, some
+from dszero.utils.deferred import DeferredTensor
 
-FORMAT = {"format": "dszero-sharded", "version": 2}
-VERSIONS = (1, 2)
+FORMAT = {"format": "dszero-sharded", "version": 3}
+VERSIONS = (1, 2, 3)
 METADATA_FILE = ".metadata"
 SKELETON = "checkpoint"
 """Key of the entry that holds Lightning's dict, with a reference in place of each tensor."""
 REFERENCE = "dszero.tensor"
+PICKLED = "pickled"
+"""Marks a reference to the bytes of a `torch.save`."""
 
 _ALLOWED = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
@@ -94,11 +98,22 @@ def read(folder: Location, weights_only: bool | None) -> Checkpoint:
         key = reference[REFERENCE]
         if key not in tensors:
             tensors[key] = _stored(folder, metadata, key, reference["shape"])
+        if PICKLED in reference:
+            load = functools.partial(_unpickled, tensors[key], weights_only)
+            form = reference[PICKLED]
+            return DeferredTensor(load, form[0], form[1], "cpu") if form else load()
         # Read other tensors now, since a hook may keep them after the folder is deleted.
         return tensors[key] if place[0] in MODEL_STATE or reference["sharded"] else tensors[key].read()
 
     skeleton = torch.load(_read_skeleton(folder, metadata), map_location="cpu", weights_only=weights_only)
     return tree.replace(skeleton, resolve, lambda node: isinstance(node, dict) and REFERENCE in node)
+
+
+def _unpickled(data: StoredTensor, weights_only: bool | None) -> Any:
+    try:
+        return unpickle(data.read(), weights_only)
+    except pickle.UnpicklingError as error:
+        raise CheckpointError(f"Cannot load the optimizer's state. {error}") from error
 
 
 def _read_metadata(folder: Location) -> Metadata:

@@ -22,9 +22,11 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
 from dszero.checkpoint import storage, tree
+from dszero.checkpoint.pickled import Pickled
 from dszero.checkpoint.sharded_reader import (
     FORMAT,
     METADATA_FILE,
+    PICKLED,
     REFERENCE,
     SKELETON,
     VERSIONS,
@@ -99,7 +101,8 @@ class Shards(DefaultSavePlanner):
                 key = _key(checkpoint, place)
                 keys[identity] = key if key not in places else f"{key}#{len(places)}"
                 places[keys[identity]] = place
-            return {REFERENCE: keys[identity], "shape": list(tensor.shape), "sharded": sharded}
+            reference = {REFERENCE: keys[identity], "shape": list(tensor.shape), "sharded": sharded}
+            return {**reference, PICKLED: tensor.form} if isinstance(tensor, Pickled) else reference
 
         buffer = io.BytesIO()
         torch.save(tree.replace(checkpoint, refer), buffer)

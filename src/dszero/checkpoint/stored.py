@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from dszero.utils.data_assignment import WithoutStorage
+from dszero.utils.deferred import DeferredTensor
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -99,4 +100,4 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def in_memory(tensor: Tensor) -> Tensor:
-    return tensor.read() if isinstance(tensor, StoredTensor) else tensor
+    return tensor.read() if isinstance(tensor, StoredTensor | DeferredTensor) else tensor

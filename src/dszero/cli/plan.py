@@ -75,7 +75,7 @@ def _build(config: DictConfig, builder: Builder) -> tuple[LightningModule, Any, 
     settings = (strategy if isinstance(strategy, DSZeroStrategy) else DSZeroStrategy()).settings
     data = builder.build("data", config.get("data"))
     with without_weights():
-        module = builder.build_module(config.model)
+        module = builder.build_module(config)
     raise_problems(builder.problems)
     if hasattr(data, "example_batch"):
         return module, data.example_batch(), settings

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from hydra.errors import HydraException, InstantiationException
 from hydra.utils import get_object, instantiate
 from omegaconf import DictConfig, OmegaConf
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from dszero.config.document import plain
 from dszero.errors import ConfigError, nearest
 from dszero.namespaces import DDPStrategy, LightningModule, fabric, pl
+from dszero.recipes import LanguageModel
 
-_IN_A_SECTION = re.compile(r"\+?((?:strategy|trainer|model|data|callbacks|logger)\.[\w.]+=)")
+_IN_A_SECTION = re.compile(r"\+?((?:strategy|trainer|model|optimizer|data|callbacks|logger)\.[\w.]+=)")
 
 
 def open_sections(overrides: list[str]) -> list[str]:
@@ -41,7 +44,7 @@ class Builder:
         self.problems: list[str] = []
         self._overridden = {override.lstrip("+").partition("=")[0] for override in overrides}
 
-    def build(self, name: str, section: DictConfig | None, **extra: Any) -> Any:
+    def build(self, name: str, section: DictConfig | None, is_partial: bool = False, **extra: Any) -> Any:
         """Instantiates the section. Returns None if the section is missing or has problems."""
         if section is None:
             return None
@@ -49,8 +52,9 @@ class Builder:
             if not isinstance(section, DictConfig) or "_target_" not in section:
                 raise ConfigError(f"{name}: expected a section with a _target_. Is the name misspelt?")
             self._drop_preset(name, section)
-            _require_known_keys(name, plain(section, name))
-            return instantiate(section, _convert_="all", _partial_=True)(**extra)
+            _require_known_keys(name, plain(section, name), given_later=["params"] * is_partial)
+            maker = instantiate(section, _convert_="all", _partial_=True)
+            return maker if is_partial else maker(**extra)
         except ConfigError as error:
             self.problems += error.problems
         except InstantiationException as error:
@@ -61,11 +65,25 @@ class Builder:
             self.problems.append(f"{name}: {error}")
         return None
 
-    def build_module(self, section: DictConfig) -> Any:
-        module = self.build("model", section)
+    def build_module(self, config: DictConfig) -> Any:
+        """Builds the `model` section, with the `optimizer` section if the model is one of the recipes'."""
+        module = self.build("model", config.model)
         if module is not None and not isinstance(module, LightningModule):
             self.problems.append(f"model._target_: {type(module).__name__} is no {pl.__name__}.LightningModule.")
+        elif isinstance(module, LanguageModel):
+            module.make_optimizer = self._optimizer_maker(config.get("optimizer")) or module.make_optimizer
+        elif module is not None and any(path.partition(".")[0] == "optimizer" for path in self._overridden):
+            self.problems.append(f"optimizer: {type(module).__name__} builds its own. Remove the override.")
         return module
+
+    def _optimizer_maker(self, section: DictConfig | None) -> Any:
+        for key in ("lr", "weight_decay"):
+            if isinstance(section, DictConfig) and key in section:
+                self.problems.append(f"optimizer.{key}: the model sets it for each group. Use model.{key}.")
+        maker = self.build("optimizer", section, is_partial=True)
+        if maker and not (isinstance(maker.func, type) and issubclass(maker.func, Optimizer)):
+            self.problems.append(f"optimizer._target_: {maker.func.__name__} is no torch.optim.Optimizer.")
+        return maker
 
     def arguments(self, section: DictConfig) -> dict[str, Any]:
         """Returns the keyword arguments that the section's class would be called with."""
@@ -87,7 +105,7 @@ class Builder:
                     del section[key]
 
 
-def _require_known_keys(name: str, section: dict[str, Any]) -> None:
+def _require_known_keys(name: str, section: dict[str, Any], given_later: Collection[str] = ()) -> None:
     try:
         target = get_object(section["_target_"])
     except (ImportError, ValueError) as error:
@@ -111,6 +129,8 @@ def _require_known_keys(name: str, section: dict[str, Any]) -> None:
         needed = [
             key for key, each in parameters.items() if each.default is each.empty and each.kind != each.VAR_POSITIONAL
         ]
-        problems += [f"{name}.{key} has no value. Add {name}.{key}=..." for key in needed if key not in section]
+        problems += [
+            f"{name}.{key} has no value. Add {name}.{key}=..." for key in needed if key not in {*section, *given_later}
+        ]
     if problems:
         raise ConfigError(*problems)

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import hydra
 import torch
@@ -111,9 +112,13 @@ def _build(config: DictConfig) -> tuple[Trainer, LightningModule, LightningDataM
     callbacks = [builder.build(f"callbacks.{name}", config.callbacks[name]) for name in wanted]
     logger = builder.build("logger", config.get("logger"))
     set_default_devices(config.trainer)
-    parts = {"strategy": strategy or "auto", "callbacks": list(filter(None, callbacks)), "logger": logger or False}
+    parts: dict[str, Any] = {
+        "strategy": strategy or "auto",
+        "callbacks": list(filter(None, callbacks)),
+        "logger": logger or False,
+    }
     trainer = builder.build("trainer", config.trainer, **parts)
-    model = builder.build_module(config.model)
+    model = builder.build_module(config)
     raise_problems(builder.problems)
     stock = trainer.strategy.launcher
     if type(stock) is pl.strategies.launchers._SubprocessScriptLauncher:  # Lets `strategy=ddp` run sweeps too.

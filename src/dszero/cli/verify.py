@@ -35,7 +35,7 @@ def main(arguments: argparse.Namespace) -> None:
         return built
 
     result = verify(
-        lambda: checked(builder.build_module(config.model)),
+        lambda: checked(builder.build_module(config)),
         lambda: checked(builder.build("data", config.get("data"))),
         strategy=strategy,
         steps=arguments.steps,

@@ -1,9 +1,11 @@
 """Estimates the memory and communication volume of each training setup, following what the engine allocates."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from dszero.config.balance import Sizes, largest_load
 from dszero.config.memory import StateBytes
 from dszero.config.pipeline import micro_batch_count, stage_bounds
 from dszero.config.resolve import PERSISTENCE_THRESHOLD, bucket_size
@@ -13,6 +15,7 @@ USABLE = 0.9
 """Fraction of device memory that tensors may use. The rest is for the CUDA context and fragmentation."""
 _FOR_UNKNOWN_ACTIVATIONS = 0.5
 _PIPELINES = (2, 4, 8)
+_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,11 @@ class Profile:
     """Number of parameters in each layer, if the model's pipeline layers can be found."""
     rows: int = 1
     accumulation: int = 1
-    is_per_element: bool = True
+    is_replicated: bool = False
+    """Whether an optimizer needs all of its state, weights and gradients on each rank."""
+    owned: Sizes = ()
+    """The parameters that one rank steps whole, with the bytes of their optimizer state."""
+    owned_in_buckets: bool = True
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     """Tensor-, expert- and sequence-parallel sizes. The fields above then describe one rank's share of the model."""
     exchanges: int = 0
@@ -59,6 +66,10 @@ class Profile:
     can_be_gathered: bool = True
     elsewhere: int = 0
     """Number of parameter elements in the shards of other tensor- or expert-parallel ranks."""
+
+    @property
+    def is_per_element(self) -> bool:
+        return not (self.is_replicated or self.owned)
 
     @property
     def neighbours(self) -> int:
@@ -134,8 +145,8 @@ def choices(profile: Profile, devices: int) -> Iterator[Choice]:
 def _all_choices(profile: Profile, devices: int) -> Iterator[Choice]:
     lean = profile.has_blocks
     for checkpointing in dict.fromkeys([False, lean]):
-        yield from (Choice(stage, checkpointing) for stage in (range(4) if profile.is_per_element else [0]))
-    if profile.is_per_element:
+        yield from (Choice(stage, checkpointing) for stage in ([0] if profile.is_replicated else range(4)))
+    if not profile.is_replicated:
         yield from (Choice(1, lean, stages=n) for n in _PIPELINES if devices % n == 0 and n <= len(profile.layers))
         yield Choice(2, lean, "cpu")
         yield from (
@@ -151,6 +162,8 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         state, activations = _of_the_largest_stage(profile, activations, choice.stages)
     groups = [(state - profile.experts, dp_ranks), (profile.experts, max(dp_ranks // profile.parallel.expert, 1))]
     held, sharded = (_on_a_rank(groups, stage) for stage in (choice.stage, 2))
+    surplus, stepped = _of_the_fullest_owner(profile, dp_ranks * choice.stages) if choice.stage else (0, 0)
+    held += StateBytes(0, 0, surplus)
     places = held.by_place(choice.optimizer, choice.parameters)
     here = places["device"]
     buffers = _buffers(profile, choice, state, machine)
@@ -166,9 +179,10 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         peaks.append(activations.alone + (state.gradients if choice.stage < 2 else 2 * reduced))
     if choice.stage == 0 and _element_size(profile) < 4:  # The step takes fp32 copies of all gradients at once.
         peaks.append(3 * state.gradients)
+    peaks.append(reduced + stepped * (not is_offloaded))
     device = here.weights + here.optimizer + max(peaks) + buffers
 
-    host = places["host"].total
+    host = places["host"].total + stepped * is_offloaded
     disk = places["disk"].total
     if choice.optimizer == "cpu" and _element_size(profile) == 4:  # On-device fp32 training has no separate masters.
         host += held.gradients
@@ -196,6 +210,19 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
 
 def _on_a_rank(groups: list[tuple[StateBytes, int]], stage: int) -> StateBytes:
     return sum((state.on_a_rank(stage, ranks) for state, ranks in groups), StateBytes(0, 0, 0))
+
+
+def _of_the_fullest_owner(profile: Profile, ranks: int) -> tuple[int, int]:
+    """Returns the bytes of state that it has above an even share, and those of the whole tensors in its step."""
+    if not profile.owned:
+        return 0, 0
+    surplus = largest_load(profile.owned, ranks) - sum(size for _, size in profile.owned) // ranks
+    elements = tuple((shape, math.prod(shape)) for shape, _ in profile.owned)
+    if not profile.owned_in_buckets:  # Weights and gradients, each also in a send and a receive buffer.
+        return surplus, 6 * 4 * largest_load(elements, ranks)
+    largest = max(size for _, size in elements) * profile.parallel.tensor
+    # One bucket's weights and gradients are stepped, while the next arrives and the weights of the last return.
+    return surplus, _IN_FLIGHT * 4 * max(largest, bucket_size(profile.parameters) // ranks)
 
 
 def _element_size(profile: Profile) -> int:

@@ -116,7 +116,7 @@ _SECTIONS = {
 _KINDS = {
     "stage": one_of(0, 1, 2, 3, AUTO, None),
     "gather_gradients": one_of(AUTO, True, False),
-    "optimizer_sharding": one_of(AUTO, "elementwise", "replicated"),
+    "optimizer_sharding": one_of(AUTO, "elementwise", "tensor", "replicated"),
     "timeout": _SECONDS,
     "start_method": one_of("popen", "spawn", "fork"),
     "activation_checkpointing": _CLASS_NAMES,

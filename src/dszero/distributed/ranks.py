@@ -83,11 +83,11 @@ def any_rank(flag: bool) -> bool:
     return bool(all_reduce_max([flag])[0])
 
 
-def broadcast_object(value: T) -> T:
-    """Returns rank 0's `value` on every rank."""
+def broadcast_object(value: T, source: int = 0) -> T:
+    """Returns the `value` of rank `source` on every rank."""
     box = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(box, 0, group=host_group())
+        dist.broadcast_object_list(box, source, group=host_group())
     return box[0]
 
 

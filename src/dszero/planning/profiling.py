@@ -27,7 +27,8 @@ from dszero.planning.parallel import Share
 from dszero.planning.tracing import trace
 from dszero.planning.weightless import outline
 from dszero.runner.footprint import state_bytes
-from dszero.state.elementwise import is_elementwise, slots
+from dszero.runner.optimizer_footprint import OptimizerFootprint
+from dszero.state.optim.sharding import sharding_of, slots
 from dszero.state.params.record import shape_of
 from dszero.utils.batches import rows_of
 from dszero.utils.dtypes import HALF_DTYPES
@@ -76,7 +77,7 @@ def profile_of(
         blocks = repeated_blocks(copy)
         if not params:
             raise ConfigError(f"{type(module).__name__} has no parameters to plan for. Build them in configure_model.")
-        kept, is_per_element = _optimizer_slots(copy, optimizer_sharding, notes) if training else ({}, True)
+        kept, optimizers = _optimizer_slots(copy, optimizer_sharding, notes) if training else ({}, [])
         activations = {}
         layers: list[int] = []
         with fake:
@@ -91,6 +92,7 @@ def profile_of(
         return state if training else StateBytes(state.weights, 0, 0)
 
     sizes = [param.numel() for param in params]
+    by_owner = [each for each in optimizers if each.sharding.way == "tensor"]
     profile = Profile(
         state=state_of(params),
         parameters=sum(sizes),
@@ -108,27 +110,29 @@ def profile_of(
         elsewhere=sum(shape_of(param).numel() for param in module.parameters()) - sum(sizes),
         rows=rows_of(batch, is_split=False),
         accumulation=accumulation,
-        is_per_element=is_per_element,
+        is_replicated=any(each.sharding.way == "replicated" for each in optimizers),
+        owned=tuple((tuple(param.shape), size) for each in by_owner for param, size in each.whole_bytes.items()),
+        owned_in_buckets=all(each.sharding.has_buckets for each in by_owner),
     )
     return profile, tuple(notes)
 
 
-def _optimizer_slots(module: LightningModule, sharding: str, notes: list[str]) -> tuple[dict[Tensor, int], bool]:
-    """Returns the number of optimizer state tensors per parameter, and whether all optimizers are elementwise."""
+def _optimizer_slots(
+    module: LightningModule, sharding: str, notes: list[str]
+) -> tuple[dict[Tensor, float], list[OptimizerFootprint]]:
+    """Returns the size of each parameter's optimizer state, as a multiple of the parameter, and how it is sharded."""
     # A DeepSpeed config's `optimizer` section installs a `configure_optimizers` that is bound to the original module.
     if "configure_optimizers" not in vars(module) and is_overridden("configure_optimizers", module):
         try:
             optimizers = namespace_of(module).core.optimizer._init_optimizers_and_lr_schedulers(module)[0]
-            replicated = [type(each).__name__ for each in optimizers if not is_elementwise(each, sharding)]
-            if replicated:
-                notes.append(
-                    f"{replicated[0]} steps whole tensors, so only stage 0 is listed. If it works element by element, "
-                    "set optimizer_sharding='elementwise'."
-                )
-            return {param: count for each in optimizers for param, count in slots(each).items()}, not replicated
+            found = [OptimizerFootprint.of(each, sharding_of(each, sharding)) for each in optimizers]
+            for each in found:
+                if each.sharding.way == "replicated":
+                    notes.append(f"{each.name} is replicated, so only stage 0 is listed. {each.advice or ''}".rstrip())
+            return {param: count for each in optimizers for param, count in slots(each).items()}, found
         except Exception as error:
             notes.append(f"configure_optimizers failed without a run ({_cause(error)}), so Adam is assumed.")
-    return dict.fromkeys(module.parameters(), _ADAMS_SLOTS), True
+    return dict.fromkeys(module.parameters(), _ADAMS_SLOTS), []
 
 
 def _activations(

@@ -58,6 +58,10 @@ class GPT(LanguageModel):
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         return self.head(self.blocks(self.tokens(tokens) + self.positions(positions)))
 
+    @override
+    def embeddings(self) -> set[Tensor]:
+        return super().embeddings() | set(self.head.parameters())
+
     def pipeline_layers(self) -> list[nn.Module | list[nn.Module]]:
         return [[self.tokens, self.positions], *self.blocks, self.head]
 

@@ -44,6 +44,11 @@ class HuggingFaceModel(LanguageModel):
             raise ConfigError(f"model.name={self.name}: cannot load it. {str(error).splitlines()[0]}") from None
 
     @override
+    def embeddings(self) -> set[Tensor]:
+        head = self.model.get_output_embeddings()
+        return super().embeddings() | set(head.parameters() if head else ())
+
+    @override
     def forward(self, tokens: Tensor) -> Tensor:
         return self.model(input_ids=tokens, use_cache=False).logits
 

@@ -1,5 +1,6 @@
 """The base class of the recipes' models, with the loss, the optimizer and sampling."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.optim import AdamW
 from typing_extensions import override
 
 from dszero.config.keys import AMOUNT, require
@@ -25,6 +27,8 @@ class LanguageModel(LightningModule, ABC):
         require("model.", lr=(lr, AMOUNT), weight_decay=(weight_decay, AMOUNT))
         self.lr = lr
         self.weight_decay = weight_decay
+        self.make_optimizer: functools.partial[Any] = functools.partial(AdamW, betas=(0.9, 0.95), fused=True)
+        """Builds the optimizer from the parameter groups and `lr`."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -53,12 +57,7 @@ class LanguageModel(LightningModule, ABC):
 
     @override
     def configure_optimizers(self) -> Any:
-        params = [param for param in self.parameters() if param.requires_grad]
-        groups = [
-            {"params": [param for param in params if param.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [param for param in params if param.ndim <= 1], "weight_decay": 0.0},
-        ]
-        optimizer = torch.optim.AdamW(groups, lr=self.lr, betas=(0.9, 0.95), fused=True)
+        optimizer = self.make_optimizer(self._groups(), lr=self.lr)
         steps = self.trainer.estimated_stepping_batches
 
         def rate(step: int) -> float:
@@ -68,6 +67,27 @@ class LanguageModel(LightningModule, ABC):
             return min((step + 1) / (steps / 20), 0.55 + 0.45 * math.cos(math.pi * step / steps))
 
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.LambdaLR(optimizer, rate), "interval": "step"}]
+
+    def embeddings(self) -> set[Tensor]:
+        """Returns the weights of the input embeddings and of the output layer, which Muon leaves to AdamW."""
+        return {module.weight for module in self.modules() if isinstance(module, torch.nn.Embedding)}
+
+    def _groups(self) -> list[dict[str, Any]]:
+        params = [param for param in self.parameters() if param.requires_grad]
+        decayed = [param for param in params if param.ndim > 1]
+        undecayed = {"params": [param for param in params if param.ndim <= 1], "weight_decay": 0.0}
+        if self.make_optimizer.func is AdamW:  # Its checkpoints have these two groups.
+            return [{"params": decayed, "weight_decay": self.weight_decay}, undecayed]
+        hidden = {param for param in decayed if param.ndim == 2} - self.embeddings()
+        groups = [
+            {
+                "params": [p for p in decayed if (p in hidden) == use_muon],
+                "weight_decay": self.weight_decay,
+                "use_muon": use_muon,
+            }
+            for use_muon in (True, False)
+        ]
+        return [*groups, {**undecayed, "use_muon": False}]
 
     @torch.no_grad()
     def sample(self, prompt: str, tokens: int, temperature: float = 0.7) -> str:

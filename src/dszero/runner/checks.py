@@ -11,8 +11,8 @@ from dszero.config.settings import Settings
 from dszero.errors import ConfigError, some
 from dszero.runner.footprint import Footprint, gathering_bytes
 from dszero.runner.replication import ignored_by_ddp
-from dszero.state.elementwise import wraps_another
 from dszero.state.gradients import parameters_of
+from dszero.state.optim.sharding import why_wrong
 from dszero.state.params.record import shape_of
 from dszero.state.view import ShardView
 from dszero.utils.dtypes import DTYPE_NAMES
@@ -60,12 +60,10 @@ def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str
 
 
 def optimizer_problems(view: ShardView, settings: Settings) -> Iterator[str]:
-    for optimizer in view.optimizers if settings.optimizer_sharding == "elementwise" else ():
-        if wraps_another(optimizer):
-            yield (
-                f"optimizer_sharding='elementwise': {type(optimizer).__name__} wraps another optimizer, which would "
-                "not see the shards. Remove the setting."
-            )
+    setting = settings.optimizer_sharding
+    for optimizer in view.optimizers if settings.shards_state else ():
+        if cause := why_wrong(optimizer, setting):
+            yield f"optimizer_sharding={setting!r}: {type(optimizer).__name__} {cause}. Remove the setting."
 
 
 def moved_weights_problems(view: ShardView, settings: Settings, addresses: dict[Any, int]) -> Iterator[str]:
@@ -88,12 +86,13 @@ def memory_problems(footprint: Footprint, settings: Settings, free: int, gathere
             f"{format_bytes(max(free, 0))} will be free. Set gather_gradients=False, and use dszero.tensors.norm, "
             ".read and .update_grads, self.clip_gradients, or dszero.callbacks.GradientMonitor."
         )
-    if (names := list(footprint.replicated)) and needed > free:
-        yield (
-            f"optimizer_sharding: {some(names)} steps whole tensors, which needs {format_bytes(needed)} a rank beside "
-            f"its state, and {format_bytes(max(free, 0))} will be free. If it works element by element, set "
-            "optimizer_sharding='elementwise'. Else use an optimizer such as AdamW."
-        )
+    for each in footprint.optimizers if needed > free else ():
+        if each.sharding.way == "replicated":
+            yield (
+                f"optimizer_sharding: {each.name} is replicated, which needs {format_bytes(needed)} a rank beside its "
+                f"state, and {format_bytes(max(free, 0))} will be free. "
+                + (each.advice or "Use an optimizer whose state can be sharded, such as AdamW or Muon.")
+            )
 
 
 def adaptive_budget(held: StateBytes, given: int | None, device: torch.device, local_ranks: int) -> tuple[int, int]:

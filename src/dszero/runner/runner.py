@@ -30,8 +30,10 @@ from dszero.runner import checks, replication
 from dszero.runner.facts import engine_dtype, with_model_facts
 from dszero.runner.footprint import Footprint, weight_bytes
 from dszero.state.full_copies import FullCopies
+from dszero.state.gather_on_use import GatheredOnUse
 from dszero.state.gradients import all_gather_gradients, are_finite, clip, gradients_of, parameters_of, take_gradients
 from dszero.state.host_copies import optimizer_tensors
+from dszero.state.optim.whole import state_tensors
 from dszero.state.params import aliases, owners, resharding
 from dszero.state.params.record import record_of, shape_of, spec_of
 from dszero.state.sharded_tensor import ShardedTensor
@@ -43,6 +45,7 @@ from dszero.zero.loss_scale import LossScale
 from dszero.zero.offload.adaptive import AdaptiveOffload
 from dszero.zero.offload.offload import Offload
 from dszero.zero.optim.routing import attach_optimizers
+from dszero.zero.optim.switching import can_switch
 
 _HOST = torch.device("cpu")
 
@@ -104,7 +107,7 @@ class Runner:
         self.view.attach()
         undo = self.context.undo
         undo.enter_context(replaced(CollectiveOrder, "current", self.context.order))
-        undo.enter_context(replaced(ShardedTensor, "refusal", self.view.require_all_ranks))
+        undo.enter_context(replaced(GatheredOnUse, "refusal", self.view.require_all_ranks))
         self._has_room = self._fits(self.device)
         # A pipeline stage's own weights are plain tensors, so that stage would not join an all-gather.
         if self.settings.shards_weights and not self.settings.is_pipelined:
@@ -242,8 +245,10 @@ class Runner:
 
     def _fits(self, device: torch.device) -> bool:
         """Returns whether every rank has room for twice the full weights, which leaves working memory."""
-        sharers = self.local_ranks if device == _HOST else 1
-        return not ranks.any_rank(2 * weight_bytes(self.module.parameters()) * sharers > capacity.free_bytes(device))
+        return self._has_room_for(2 * weight_bytes(self.module.parameters()), device)
+
+    def _has_room_for(self, size: int, device: torch.device) -> bool:
+        return not ranks.any_rank(size * (self.local_ranks if device == _HOST else 1) > capacity.free_bytes(device))
 
     # A step
 
@@ -283,6 +288,8 @@ class Runner:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Works as DDP's. A plain `loss.backward()` in it counts, since DDP would reduce its gradients later."""
+        if self.context.engine is None:  # A weight has been resized or cast since the last step.
+            self.start()
         backward = torch.autograd.backward
 
         def through_the_engine(tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -384,12 +391,20 @@ class Runner:
             view.masters = {param: master.to("cpu") for param, master in view.masters.items()}
             if fits:
                 resharding.unshard(self.module)
+            if healthy and not is_pause and self.context.training and fits == is_sharded:
+                self._replicate_state_for_switching()
         if is_sharded and not fits:
             rank_zero_warn(
                 f"The model's {format_bytes(weight_bytes(self.module.parameters()))} of weights are too much for each "
                 "rank to hold on the host, so they stay sharded. The Trainer can still fit, evaluate and save it, but "
                 "a plain forward will raise, and state_dict() holds shards."
             )
+
+    def _replicate_state_for_switching(self) -> None:
+        """After the run, one rank alone may call a schedule-free optimizer's `eval()` to get the final weights."""
+        for optimizer in filter(can_switch, self.view.optimizers):
+            if self._has_room_for(2 * sum(each.nbytes for each in state_tensors(optimizer)), _HOST):
+                self.view.replicate_state_of(optimizer)
 
     def _stop_engine(self, healthy: bool) -> None:
         engine = self.context.engine

@@ -35,6 +35,11 @@ class FlatShardSpec:
         """Returns a spec that replicates the tensor on `ranks` ranks, starting at `first`, a multiple of `ranks`."""
         return cls(numel, max(numel, 1), first // ranks * max(numel, 1), ranks)
 
+    @classmethod
+    def on_rank(cls, numel: int, rank: int) -> "FlatShardSpec":
+        """Returns a spec in which `rank` alone holds the tensor."""
+        return cls.copied(numel, 1, rank)
+
     def deduplicated(self) -> "FlatShardSpec":
         """Returns a spec in which ranks that hold the same shard split it among themselves."""
         return self if self.replication == 1 else dataclasses.replace(self, is_deduplicated=True)

@@ -1,15 +1,20 @@
 """Runs any torch op on a tensor of which this rank holds a shard: all-gather, compute, and write edits back."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dszero.distributed import order
 from dszero.errors import ShardError
 from dszero.utils.data_assignment import WithoutStorage
 
+_ADVICE = (
+    "An op on a sharded tensor all-gathers it, so every rank must run it. For one rank's own work, let every rank "
+    "enter `with dszero.gathered(module):` around it, with grads=True for gradients."
+)
 _Step = tuple[Any, Sequence[Any], dict[str, Any], int | None]
 """A view op, its arguments after the tensor, and which of its outputs to take."""
 
@@ -19,9 +24,27 @@ class GatheredOnUse(WithoutStorage):
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    refusal: ClassVar[Callable[[], None] | None] = None
+    """Raises if the ranks cannot communicate now."""
+    weight_number: int | None = None
+    """Identifies the weight on all ranks, if the user's code has taken this tensor from one."""
+
     @property
     def base(self) -> "GatheredOnUse":
         return self
+
+    def meet(self, operation: str) -> None:
+        """Returns once every rank has come to use this tensor, and raises if one will not."""
+        if GatheredOnUse.refusal:
+            GatheredOnUse.refusal()
+        if not order.can_meet():
+            raise ShardError(
+                f"`{operation}` needs a whole tensor, and this rank holds a shard of it. Outside a run, call "
+                "trainer.save_checkpoint(path) on every rank, or let every rank enter `with dszero.gathered(module):`."
+            )
+        what = "tensor" if self.weight_number is None else "weight"
+        description = f"uses a sharded {what} of shape {tuple(self.shape)}"
+        order.meet(order.CollectiveOp(description, _ADVICE, self.weight_number or 0))
 
     def all_gather(self, operation: str) -> Tensor:
         """Returns the values of `base`, once every rank has asked for them."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim import Optimizer
 
+from dszero.state.optim.whole import plain_parts, state_tensors
 from dszero.state.sharded_tensor import local
 from dszero.state.unguarded import runs_unguarded
 
@@ -74,5 +75,5 @@ def by_storage(tensors: Iterable[Tensor]) -> list[HostCopy]:
 
 
 def optimizer_tensors(optimizers: Iterable[Optimizer]) -> list[Tensor]:
-    states = [state for optimizer in optimizers for state in optimizer.state.values()]
-    return [value for state in states for value in state.values() if isinstance(value, Tensor) and local(value).ndim]
+    tensors = [tensor for optimizer in optimizers for tensor in state_tensors(optimizer)]
+    return [part for tensor in tensors for part in plain_parts(tensor) if part.ndim]

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dszero.distributed import ranks
+from dszero.state.owned_tensor import OwnedTensor
 from dszero.state.sharded_tensor import ShardedTensor, local
 
 
@@ -19,6 +20,7 @@ def norms(tensors: Sequence[Tensor], order: float = 2) -> Tensor:
     if not tensors:
         return torch.zeros(0)
     device = ranks.collective_device(tensors[0].device)
+    tensors = [tensor.broadcast() if isinstance(tensor, OwnedTensor) else tensor for tensor in tensors]
     parts = [_dense(local(tensor).detach()) for tensor in tensors]
     # The inf norm of an empty shard is undefined.
     parts = [part if part.numel() else part.new_zeros(1) for part in parts]

@@ -1,9 +1,9 @@
 """`ShardedTensor`, and the functions that all-gather and reshard it."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Number
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -16,16 +16,13 @@ from dszero.errors import ShardError
 from dszero.state import gather_on_use
 from dszero.state.flat_shard import FlatShardSpec, covers
 from dszero.state.full_copies import NO_SHARED_MEMORY, FullCopies, differ
+from dszero.state.owned_tensor import OwnedTensor
 
 aten = torch.ops.aten
 _COPIES_AND_FILLS = {
     aten._to_copy, aten.alias, aten.clone, aten.copy_, aten.detach, aten.detach_, aten.empty_like, aten.fill_,
     aten.masked_fill_, aten.ones_like, aten.zero_, aten.zeros_like,
 }  # fmt: skip
-_ADVICE = (
-    "An op on a sharded tensor all-gathers it, so every rank must run it. For one rank's own work, let every rank "
-    "enter `with dszero.gathered(module):` around it, with grads=True for gradients."
-)
 
 
 class ShardedTensor(gather_on_use.GatheredOnUse):
@@ -36,12 +33,8 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
 
     copies_weights_whole: ClassVar[bool] = False
     """Whether what the user computes from a weight is a plain tensor. It is if the model fits, to outlive the run."""
-    refusal: ClassVar[Callable[[], None] | None] = None
-    """Raises if the ranks cannot communicate now."""
     full_copies: ClassVar[FullCopies | None] = None
 
-    weight_number: int | None = None
-    """Identifies the weight on all ranks, if the user's code has taken this tensor from one."""
     local: Tensor
     aliases: "list[weakref.ref[ShardedTensor]] | None" = None
     split: FlatShardSpec  # type: ignore[assignment]
@@ -68,7 +61,7 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
         model = next(operand for operand in operands if isinstance(operand, cls))
         target = (kwargs or {}).get("out", args[0]) if func._schema.is_mutable else None
         if func is aten.equal.default and all(isinstance(each, cls) and each.split == model.split for each in args):
-            model._meet("equal")
+            model.meet("equal")
             return args[0].shape == args[1].shape and not ranks.any_rank(not args[0].local.equal(args[1].local))
         if not _runs_on_shards(func, operands, model, target) or (
             not func.is_view and _differs_by_rank(operands, target)
@@ -104,7 +97,7 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
     def all_gather(self, operation: str) -> Tensor:
         if self.is_whole:
             return self.local.view(self.shape)
-        self._meet(operation)
+        self.meet(operation)
         with torch._C._DisableFuncTorch():
             own = self._own_version
             if own is not None and not ranks.any_rank(self._has_changed_from(own)):
@@ -125,20 +118,11 @@ class ShardedTensor(gather_on_use.GatheredOnUse):
         """Is out of date if the shard has been written in another way since."""
         return self._tracked.wholes.get(self.weight_number or 0) if self._tracked else None
 
-    def _meet(self, operation: str) -> None:
-        if ShardedTensor.refusal:
-            ShardedTensor.refusal()
-        if not order.can_meet():
-            refuse(operation)
-        what = "tensor" if self.weight_number is None else "weight"
-        description = f"uses a sharded {what} of shape {tuple(self.shape)}"
-        order.meet(order.CollectiveOp(description, _ADVICE, self.weight_number or 0))
-
     @override
     def write_back(self, whole: Tensor) -> None:
         self.local.copy_(local_shard(whole, self.split))
         if full_copies := self._tracked:
-            self._meet("write")
+            self.meet("write")
             full_copies.note_write(self.weight_number or 0, whole)
 
     def note_in(self, aliases: "list[weakref.ref[ShardedTensor]]") -> None:
@@ -202,15 +186,8 @@ def _differs_by_rank(operands: list[Tensor], target: ShardedTensor | None) -> bo
     plain = [each for each in operands if not isinstance(each, ShardedTensor) and not hasattr(each, "read_slice")]
     if target is None or not target._tracked or not plain:
         return False
-    target._meet("write")
+    target.meet("write")
     return differ(plain)
-
-
-def refuse(operation: str) -> NoReturn:
-    raise ShardError(
-        f"`{operation}` needs a whole tensor, and this rank holds a shard of it. Outside a run, call "
-        "trainer.save_checkpoint(path) on every rank, or let every rank enter `with dszero.gathered(module):`."
-    )
 
 
 def require_same_form(target: Tensor, value: Tensor) -> None:
@@ -223,24 +200,31 @@ def require_same_form(target: Tensor, value: Tensor) -> None:
 
 def local(tensor: Tensor) -> Tensor:
     """Returns this rank's shard of `tensor`, or `tensor` itself if it is not sharded."""
-    return tensor.local if isinstance(tensor, ShardedTensor) else tensor
+    return tensor.local if isinstance(tensor, ShardedTensor | OwnedTensor) else tensor
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
     """Returns the full tensor. If `tensor` is sharded, this all-gathers it, so every rank must call this."""
+    if isinstance(tensor, OwnedTensor):
+        return tensor.broadcast()
     if not isinstance(tensor, ShardedTensor):
         return tensor
     result = torch.empty(tensor.shape, dtype=tensor.dtype, device=ranks.collective_device(tensor.device))
     result.view(-1)[tensor.split.of(ranks.rank())] = tensor.local
     all_gather_in_place(result, tensor.split)
-    return _from_chunks(result, tensor.split)
+    return from_chunks(result, tensor.split)
 
 
-def _from_chunks(tensor: Tensor, split: FlatShardSpec) -> Tensor:
+def from_chunks(tensor: Tensor, split: FlatShardSpec) -> Tensor:
     """Reorders a full tensor from the chunk-by-chunk element order of `split` to row-major order."""
     return (
         tensor if split.rows == 1 else tensor.view(split.chunks, split.rows, -1).transpose(0, 1).reshape(tensor.shape)
     )
+
+
+def to_chunks(tensor: Tensor, split: FlatShardSpec) -> Tensor:
+    """Flattens a full tensor in the element order of `split`."""
+    return (tensor if split.rows == 1 else tensor.reshape(split.rows, split.chunks, -1).transpose(0, 1)).reshape(-1)
 
 
 def with_contiguous_shards(tensor: Tensor) -> Tensor:
@@ -264,7 +248,7 @@ def gather_to_rank_zero(tensor: ShardedTensor) -> Tensor:
     for owner in filter(None, tensor.split.owners()):
         ranks.note_point_to_point(group)
         dist.recv(result.view(-1)[tensor.split.of(owner)], owner, group)
-    return _from_chunks(result, tensor.split)
+    return from_chunks(result, tensor.split)
 
 
 def all_gather_in_place(tensor: Tensor, split: FlatShardSpec) -> None:

@@ -15,11 +15,13 @@ from torch.optim import Optimizer
 
 from dszero.distributed import order, ranks
 from dszero.errors import PipelineError, ShardError
-from dszero.state.elementwise import is_elementwise
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.gradients import all_gather_gradients, set_gradient
 from dszero.state.masters import MasterShard, merge_edits
-from dszero.state.optimizer_state import State, place_state
+from dszero.state.optim.placement import Placement
+from dszero.state.optim.sharding import Sharding, sharding_of
+from dszero.state.optim.whole import state_tensors
+from dszero.state.owned_tensor import OwnedTensor
 from dszero.state.params import owners
 from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor, all_gather_in_place, full_tensor, local, local_shard, resharded
@@ -41,7 +43,7 @@ class RunningEngine(Protocol):
     device: torch.device
     state_device: torch.device
 
-    def store(self, state: State) -> None: ...
+    def store(self, tensors: Iterable[Tensor]) -> None: ...
 
     def recall_state(self) -> None: ...
 
@@ -64,9 +66,11 @@ class ShardView:
         self.all_gathers_gradients = False
         self.in_step = False
         self.in_micro_batch = False
+        self.in_optimizer = False
+        """Whether an optimizer's own code is running, on the tensors that were prepared for it."""
         self.offloaded_kinds: Collection[str] = ()
         """The kinds of state that `dszero.offloaded` has moved to the host."""
-        self._is_elementwise: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._placements: weakref.WeakKeyDictionary[Optimizer, Placement] = weakref.WeakKeyDictionary()
         self._unsent: dict[int, tuple[Tensor, FlatShardSpec]] = {}
 
     def attach(self) -> None:
@@ -81,11 +85,11 @@ class ShardView:
         params = self.module.parameters()
         return [p for p in params if (p.requires_grad or p in covered) and shape_of(p).numel()]
 
+    def sharding_of(self, optimizer: Optimizer) -> Sharding:
+        return sharding_of(optimizer, self.optimizer_sharding)
+
     def is_elementwise(self, optimizer: Optimizer) -> bool:
-        """Whether the optimizer is element-wise, and so has sharded state. Otherwise its state is replicated."""
-        if optimizer not in self._is_elementwise:
-            self._is_elementwise[optimizer] = is_elementwise(optimizer, self.optimizer_sharding)
-        return self._is_elementwise[optimizer]
+        return self.sharding_of(optimizer).way == "elementwise"
 
     def connect(self, engine: RunningEngine) -> None:
         """Reshards the master weights and optimizer state to the layout of an engine that has just started."""
@@ -117,17 +121,35 @@ class ShardView:
                 self.masters[param] = resharded(master, self.shard_spec_of(param), device)
         self.masters.update({p: shard.wrap(shard.master) for p, shard in shards.items() if has_master(p)})
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                for param in filter(optimizer.state.__contains__, group["params"]):
-                    split = shards[param].split if param in shards else self._resting_split(param)
-                    split = split if self.is_elementwise(optimizer) else None
-                    place_state(optimizer.state[param], group, shape_of(param), split, device, param.dtype)
-                    self.engine.store(optimizer.state[param])
+            self.place_state_of(optimizer, is_due=True)
 
-    def _resting_split(self, param: Tensor) -> FlatShardSpec | None:
-        assert self.engine is not None
-        replicated = any(shard.split is None for shard in self.engine.shards.values())
-        return None if replicated or param not in self.params else self.shard_spec_of(param)
+    def place_state_of(self, optimizer: Optimizer, is_due: bool = False) -> Placement:
+        """Reshards one optimizer's state, if that `is_due` or the user has changed the optimizer since."""
+        engine = self.engine
+        assert engine is not None
+        sharding = self.sharding_of(optimizer)
+        placement = self._placements.get(optimizer)
+        if placement is None or placement.sharding.way != sharding.way:
+            placement = self._placements[optimizer] = Placement(sharding)
+            is_due = True
+        placement.sharding = sharding
+        is_replicated = any(shard.split is None for shard in engine.shards.values())
+
+        def split_of(param: Tensor) -> FlatShardSpec | None:
+            if param in engine.shards:
+                return engine.shards[param].split
+            return None if is_replicated or param not in self.params else self.shard_spec_of(param)
+
+        placement.assign(optimizer, split_of, engine.shards)
+        if is_due or (sharding.way != "elementwise" and not placement.is_in_place(optimizer, split_of)):
+            placement.place(optimizer, split_of, engine.state_device)
+            engine.store(state_tensors(optimizer))
+        return placement
+
+    def replicate_state_of(self, optimizer: Optimizer) -> None:
+        """Gives each rank all of the optimizer's state, on the host. Every rank must call this."""
+        self._placements.pop(optimizer, None)
+        Placement(Sharding("replicated", None)).place(optimizer, lambda _: None, torch.device("cpu"))
 
     def recall_state(self) -> None:
         """Moves state that adaptive offload has evicted back to the device. The next forward evicts it again."""
@@ -192,7 +214,9 @@ class ShardView:
 
         This all-gathers only if the two are sharded in ways that no local slice can match.
         """
-        if isinstance(target, ShardedTensor):
+        if isinstance(target, OwnedTensor):
+            target.write_back(full_tensor(value))
+        elif isinstance(target, ShardedTensor):
             target.local.copy_(local_shard(value, target.split))
         elif isinstance(value, ShardedTensor):
             if not target.is_contiguous() or value.split.rows > 1:

@@ -4,7 +4,7 @@ import functools
 import gc
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -17,7 +17,6 @@ from dszero.distributed.order import CollectiveOrder
 from dszero.errors import ShardError, some
 from dszero.state.gradients import frozen, gradients_aside, parameters_of, set_gradient, take_gradients, unfrozen
 from dszero.state.masters import MasterShard
-from dszero.state.optimizer_state import State
 from dszero.state.params import functorch, owners
 from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor, local, local_shard, resharded
@@ -27,6 +26,7 @@ from dszero.utils.dtypes import master_dtype
 from dszero.utils.patching import do_nothing, replaced
 from dszero.zero.averaging import averaged, used_anywhere
 from dszero.zero.initialize import initialize
+from dszero.zero.layouts.base import StateOf
 from dszero.zero.layouts.stage3 import Stage3Layout
 from dszero.zero.offload.offload import Offload
 from dszero.zero.other_dtypes import OtherDtypes
@@ -150,8 +150,8 @@ class Engine:
 
     # For the shard view
 
-    def store(self, state: State) -> None:
-        self.offload.store(state)
+    def store(self, tensors: Iterable[Tensor]) -> None:
+        self.offload.store(tensors)
 
     def recall_state(self) -> None:
         if self.offload.adaptive:
@@ -304,16 +304,29 @@ class Engine:
     @runs_unguarded
     def step(self, optimizer: Optimizer, update: Callable[[Sequence[Tensor]], None] = do_nothing) -> None:
         """Calls `update` to step the masters of each group of parameters, and then all-gathers the new weights."""
-        assert self._proxy is not None
         self.layout.follow_edits()
-        if self._others.shards:
+        self._others.follow_edits()
+        self._publish(update, lambda param: optimizer.state.get(param, {}))
+
+    @contextmanager
+    def editing_masters(self) -> Iterator[None]:
+        """Brings all masters up to date for the block, and all-gathers the new weights from them after it."""
+        with torch.no_grad(), unguarded():
+            self.layout.follow_all_edits()
             self._others.follow_edits()
+        yield
+        with torch.no_grad(), unguarded():
+            self._publish(do_nothing, lambda _: {})
+
+    def _publish(self, update: Callable[[Sequence[Tensor]], None], state_of: StateOf) -> None:
+        assert self._proxy is not None
+        if self._others.shards:
             _run_guarded(update, list(self._others.shards))
             self._others.publish()
         self.deepspeed.set_gradient_accumulation_boundary(True)
         on_step = replaced(self._proxy, "update", lambda flat: _run_guarded(update, self.layout.members(flat)))
         with on_step, gradients_aside([*self.shards, *self._added()]):  # DeepSpeed's step clears all gradients.
-            self.layout.step(lambda param: optimizer.state.get(param, {}))
+            self.layout.step(state_of)
         self.deepspeed._global_grad_norm = None
 
     @runs_unguarded

@@ -123,7 +123,7 @@ class Session:
             f"ZeRO stage {settings.stage}, {size} {runner.device.type} rank{'s' * (size > 1)}, "
             f"precision {facts.precision}, global batch {batch}"
         )
-        yield from footprint.describe(settings.is_offloaded)
+        yield from footprint.describe(settings)
         yield from runner.plan.describe()
         yield from runner.schedule.describe(facts.batch_size)
         if self.stepper and self.stepper.gatherers:

@@ -5,10 +5,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
+from typing_extensions import override
 
 from dszero.errors import PipelineError
-from dszero.utils.data_assignment import WithoutStorage
+from dszero.utils.valueless import Valueless
 
 aten = torch.ops.aten
 _WITHOUT_VALUES = {
@@ -18,56 +19,14 @@ _WITHOUT_VALUES = {
 PLAIN = (type(None), bool, int, float, str, torch.dtype)
 
 
-class Placeholder(WithoutStorage):
-    """A tensor with a shape but no data. Ops on it return placeholders and compute nothing."""
+class Placeholder(Valueless):
+    """Stands for a value of another stage."""
 
-    origin: str
+    with_plain_results = _WITHOUT_VALUES
 
-    @staticmethod
-    def __new__(cls: type["Placeholder"], like: Tensor, device: torch.device, origin: str) -> "Placeholder":
-        self = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)
-        self.origin = origin
-        return self
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = dict(kwargs or {})
-        first = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        # Under inference mode, ops such as `mask.to(hidden)` arrive undecomposed, though they only read a dtype.
-        if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        device = kwargs.get("device") or first.device
-        if func.overloadpacket in _WITHOUT_VALUES:
-            return func(_on_meta(first), *args[1:], **{**kwargs, "device": device})
-        if func._schema.is_mutable:
-            target = kwargs.get("out", args[0])
-            if not all(isinstance(each, cls) for each in tree_leaves(target)):
-                refuse(first, "is written into another tensor")
-            if torch.Tag.inplace_view not in func.tags:
-                return target
-        if "device" in kwargs:
-            kwargs["device"] = "meta"
-        try:
-            result = func(*tree_map_only(Tensor, _on_meta, args), **tree_map_only(Tensor, _on_meta, kwargs))
-        except (NotImplementedError, RuntimeError):
-            refuse(first, f"is needed by `{func.overloadpacket.__name__}`")
-        if func._schema.is_mutable:  # Such as `squeeze_`.
-            refuse(first, "changes its shape in place")
-        return tree_map_only(Tensor, lambda each: cls(each, device, first.origin), result)
-
-    def before_becoming_data(self, target: Tensor) -> NoReturn:
-        refuse(self, "is assigned to `.data`")
-
-    def tolist(self) -> NoReturn:
-        refuse(self, "is read")
-
-    def numpy(self, *, force: bool = False) -> NoReturn:
-        refuse(self, "is read")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Placeholder(shape={tuple(self.shape)}, for {self.origin})"
+    @override
+    def refuse(self, use: str) -> NoReturn:
+        refuse(self, use)
 
     def become(self, value: Tensor) -> None:
         """Swaps in `value`, consuming it, so that existing references see it: `x + block(x)` uses `x` again."""
@@ -75,10 +34,6 @@ class Placeholder(WithoutStorage):
         value.__class__ = Placeholder
         vars(value)["origin"] = vars(self).pop("origin")
         torch._C._swap_tensor_impl(self, value)
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def refuse(placeholder: Placeholder, use: str) -> NoReturn:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from dszero.distributed.order import CollectiveOrder
 from dszero.state.masters import MasterShard, merge_edits
-from dszero.state.optimizer_state import State
+from dszero.state.optim.flat import State
 
 _PART = 2**22
 StateOf = Callable[[Tensor], State]
@@ -82,6 +82,10 @@ class Layout(ABC):
             # On a GPU, this check would force a sync. On the host, it is much cheaper than a merge.
             if not (own.is_cpu and edited.is_cpu and _has_same_bits(own.to(edited.dtype), edited)):
                 merge_edits(own, edited.to(own.device), out=own)
+
+    def follow_all_edits(self) -> None:
+        """Works like `follow_edits`, but leaves none of the merging to `step`."""
+        self.follow_edits()
 
     def _parts_that_may_be_edited(self) -> list[tuple[Tensor, Tensor]]:
         """Returns the pairs in `copies`, split into blocks, because comparing them needs as much memory again."""

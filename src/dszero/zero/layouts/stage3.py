@@ -183,6 +183,11 @@ class Stage3Layout(Layout):
         super().follow_edits()
 
     @override
+    def follow_all_edits(self) -> None:
+        super().follow_all_edits()
+        self.zero._partition_all_parameters()  # As `step` begins. Else it would write old copies over the masters.
+
+    @override
     def step(self, state_of: StateOf) -> None:
         super().step(state_of)
         for param in self.zero.persistent_parameters:

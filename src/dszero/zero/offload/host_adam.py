@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from dszero.state.optimizer_state import State
+from dszero.state.optim.flat import State
 from dszero.zero.native import BuildError, load_op
 
 

@@ -72,6 +72,7 @@ class OffloadedStage3Layout(Stage3Layout):
     swaps_masters = False
     """Whether masters are on disk. If not, they may alias the weights, which share pages and cannot be borrowed."""
     _state_of: StateOf
+    _has_merged = False
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
@@ -108,7 +109,18 @@ class OffloadedStage3Layout(Stage3Layout):
             (self._loans.get(index) or self._borrow(index)).take()
             if index + 1 < len(masters):
                 self._borrow(index + 1)
-        master = masters[index].data
+        if not self._has_merged:
+            self._merge_edits(index)
+
+    @override
+    def follow_all_edits(self) -> None:
+        super().follow_all_edits()
+        for index in range(len(self.zero.fp32_partitioned_groups_flat)):
+            self._merge_edits(index)
+        self._has_merged = True
+
+    def _merge_edits(self, index: int) -> None:
+        master = self.zero.fp32_partitioned_groups_flat[index].data
         weight = self.zero.fp16_partitioned_groups_flat[index].data
         if master.data_ptr() != weight.data_ptr():
             merge_edits(master, weight.to(master.device), out=master)
@@ -133,6 +145,7 @@ class OffloadedStage3Layout(Stage3Layout):
         try:
             super().step(state_of)
         finally:
+            self._has_merged = False
             while self._loans:
                 self._loans.popitem()[1].release(changed=False)
             if self.swap is not None:

@@ -13,8 +13,7 @@ from torch.optim import Optimizer
 
 from dszero.config.settings import Settings
 from dszero.distributed import ranks
-from dszero.state.optimizer_state import State
-from dszero.state.sharded_tensor import local
+from dszero.state.optim.whole import plain_parts
 from dszero.utils.patching import Changes, reversible
 from dszero.zero.layouts.base import Layout
 from dszero.zero.native import BuildError, load_op
@@ -81,10 +80,10 @@ class Offload:
             if self._config.parameters == "nvme":
                 layout.swap_weights(self._swap)
 
-    def store(self, state: State) -> None:
-        """Moves one parameter's optimizer state, which is on `state_device`, to disk if it belongs there."""
+    def store(self, tensors: Iterable[Tensor]) -> None:
+        """Moves optimizer state, which is on `state_device`, to disk if it belongs there."""
         if self._swap is not None and self._config.optimizer == "nvme":
-            for tensor in map(local, state.values()):
+            for tensor in (part for each in tensors for part in plain_parts(each)):
                 if type(tensor) is Tensor and tensor.is_contiguous():
                     self._swap.adopt(tensor)
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from dszero.errors import ShardError
 from dszero.state.gradients import parameters_of, set_gradient
-from dszero.state.optimizer_state import State, is_placed, place_state
+from dszero.state.optim.flat import State, is_placed, place_state
 from dszero.state.params import owners
 from dszero.state.params.record import ATTRIBUTE
 from dszero.state.sharded_tensor import local

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
-from dszero.state.optimizer_state import State
+from dszero.state.optim.flat import State
 
 
 def can_fuse(optimizer: Optimizer, groups: list[dict[str, Any]], state: dict[Tensor, State]) -> bool:

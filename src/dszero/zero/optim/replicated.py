@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from dszero.state.gradients import parameters_of, set_gradient
+from dszero.state.optim.whole import state_tensors
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor
 from dszero.state.unguarded import runs_unguarded, unguarded
 from dszero.state.view import ShardView
 from dszero.utils.dtypes import master_dtype
+from dszero.utils.patching import replaced
 from dszero.zero.engine import Engine
 
 
@@ -37,8 +38,7 @@ def step_replicated(
         scope.enter_context(_all_gathered(engine, optimizer, are_gradients_final=closure is None))
         result = step(closure=sharded_again, **kwargs) if closure else step(**kwargs)
     engine.step(optimizer)  # Finishes the engine's step, which copies the new weights into its buffers.
-    for state in optimizer.state.values():
-        engine.store(state if isinstance(state, dict) else {})
+    engine.store(state_tensors(optimizer))
     engine.view.readable.difference_update(parameters_of(optimizer))
     return result
 
@@ -47,17 +47,18 @@ def step_replicated(
 def _all_gathered(engine: Engine, optimizer: Optimizer, are_gradients_final: bool = True) -> Iterator[None]:
     engine.prepare_for_step(are_gradients_final)
     view = engine.view
+    view.place_state_of(optimizer)
     params = [param for param in parameters_of(optimizer) if param in view.params]
-    with view.gathered([], params, grads=True), ExitStack() as scope:
+    with view.gathered([], params, grads=True), replaced(view, "in_optimizer", True), ExitStack() as scope:
         device = engine.state_device
         for param in filter(engine.shards.__contains__, params):
             if (param.dtype, param.device) != (master_dtype(param.dtype), device):
                 scope.enter_context(_as_master(view, param, device))
         memory = {param: param.data for param in params}
         yield
-        replaced = {old.data_ptr() for param, old in memory.items() if old.data_ptr() != param.data_ptr()}
-        for value in tree_leaves(list(optimizer.state.values())) if replaced else ():
-            if type(value) is Tensor and value.data_ptr() in replaced:  # The engine will overwrite this memory.
+        dropped = {old.data_ptr() for param, old in memory.items() if old.data_ptr() != param.data_ptr()}
+        for value in state_tensors(optimizer) if dropped else ():
+            if type(value) is Tensor and value.data_ptr() in dropped:  # The engine will overwrite this memory.
                 value.data = value.clone()
 
 

@@ -1,4 +1,4 @@
-"""Reshards one parameter's optimizer state for this rank."""
+"""Reshards one parameter's element-wise optimizer state into flat shards."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.sharded_tensor import ShardedTensor, resharded
+from dszero.utils.deferred import DeferredTensor
 from dszero.utils.dtypes import master_dtype
 
 State = dict[str, Any]
@@ -30,6 +31,7 @@ def place_state(
 ) -> None:
     """Reshards one parameter's optimizer state by `split` and moves it to `device`. `dtype` is the weight's."""
     for key, value in state.items():
+        value = value.read() if isinstance(value, DeferredTensor) else value
         if is_per_element(key, value, shape):
             follows = value.is_floating_point() and dtype.is_floating_point
             state[key] = resharded(value, split, device, master_dtype(dtype if follows else value.dtype))

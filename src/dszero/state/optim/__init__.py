@@ -1,0 +1,1 @@
+"""Says how each optimizer's state is sharded, and puts it there."""
