@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import types
 
 import pytest
 import pytorch_optimizer
@@ -19,9 +20,14 @@ CLASSES = {
     for kind in vars(pytorch_optimizer).values()
     if isinstance(kind, type) and issubclass(kind, optim.Optimizer) and kind.__module__.startswith("pytorch_optimizer")
 }
-WRAPPERS = {"Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC", "Magma"}
+WRAPPERS = {"Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC", "Magma", "PCGrad"}
 SHARPNESS_AWARE = {"SAM", "LookSAM", "FriendlySAM"}
-NOT_RUN = set()
+NOT_RUN = {"LOMO", "AdaLOMO", "SafeFP16Optimizer", "AdaHessian", "SophiaH"}
+"""DDP cannot run them either, as docs/optimizers.md explains."""
+OPTIONS = {
+    "AdaShift": {"keep_num": 2},
+    "TRAC": {"s_prev": 0.01},
+}
 
 
 def build(kind, groups, **given):
@@ -40,12 +46,54 @@ def for_model(name, model):
         return kind(model, lr=0.01, num_embeds=16, num_heads=2)
     if name in ("SpectralSphere", "LoRARite"):
         return build(kind, model.matrices())
-    return build(kind, model.groups())
+    if name == "DistributedMuon":  # Its own all-gather needs equal shapes.
+        return build(kind, [{"params": model.matrices()[::2], "use_muon": True}])
+    if name == "WSAM":
+        return kind(model, model.parameters(), optim.SGD, lr=0.1)
+    if name == "GSAM":
+        base = optim.SGD(model.parameters(), lr=0.1)
+        rho = types.SimpleNamespace(step=lambda: 0.05)
+        return kind(model.parameters(), base, model, rho)
+    return build(kind, model.groups(), **OPTIONS.get(name, {}))
+
+
+class WithGlobalLoss(Stack):
+    """Some optimizers read the closure's loss. If each rank had its own, DDP's ranks would drift apart."""
+
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        return loss + (self.all_gather(loss.detach()).mean() - loss.detach())
+
+
+class InPhases(Stack):
+    """Drives the sharpness-aware optimizers that Lightning's closure cannot."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        (optimizer,) = self.trainer.optimizers
+
+        def backward():
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                self.manual_backward(loss := self.loss(batch))
+            return None, loss
+
+        if isinstance(optimizer, pytorch_optimizer.GSAM):
+            optimizer.step(backward)
+            return
+        phases = ["first_step", "second_step", "third_step"][: 2 + isinstance(optimizer, pytorch_optimizer.BSAM)]
+        for phase in phases:
+            backward()
+            getattr(optimizer, phase)()
 
 
 def trained(stage, name):
     random.seed(0)
-    return fit(stage, Stack(lambda model: for_model(name, model), width=16), SMALL_BUCKETS, validate=True)
+    kind = InPhases if name in ("SAM", "BSAM", "GSAM") else WithGlobalLoss
+    return fit(stage, kind(lambda model: for_model(name, model), width=16), SMALL_BUCKETS, validate=True)
 
 
 @pytest.mark.ranks(2)

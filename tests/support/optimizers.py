@@ -52,7 +52,7 @@ class Stack(L.LightningModule):
         return self.build(self)
 
     def _switch(self, mode):
-        for optimizer in self.trainer.strategy._lightning_optimizers:
+        for optimizer in self.trainer.optimizers:
             if hasattr(type(optimizer), mode):
                 getattr(optimizer, mode)()
 

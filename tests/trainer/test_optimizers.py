@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import optim
 
 import dszero
-from dszero.state import elementwise
+from dszero.state.optim.sharding import sharding_of, slots
 from dszero.zero import capacity
 from tests.support import parallel
 from tests.support.decoders import Decoder, tiny
@@ -154,7 +154,7 @@ def test_element_wise_optimizers_step_slices(stage, name):
     assert held_share(actual) < 0.7
     (optimizer,), weight = expected.trainer.optimizers, expected.embed.weight
     kept = [each for each in optimizer.state[weight].values() if each.shape == weight.shape]
-    assert elementwise.slots(optimizer)[weight] == len(kept)
+    assert slots(optimizer)[weight] == len(kept)
 
 
 @pytest.mark.ranks
@@ -166,7 +166,8 @@ def test_other_optimizers_step_whole_tensors(stage, name):
         assert_trains_as(
             DDP, stage, lambda: Optimized(OTHERS[name]), settings, batches=6, accumulate_grad_batches=window
         )
-    assert sum("steps whole tensors" in line for line in lines) == (stage > 0 and dist.get_rank() == 0)
+    way = "by tensor" if name == "Adafactor" else "is replicated"
+    assert sum(way in line for line in lines) == (stage > 0 and dist.get_rank() == 0)
 
 
 @pytest.mark.ranks
@@ -268,8 +269,8 @@ def test_what_cannot_be_stepped_is_refused_with_the_weights_untouched():
         fit(2, model := Optimized(OTHERS["Lookahead"]), {"optimizer_sharding": "elementwise"})
     assert_close(model, Net(), 0)
     little_memory = mock.patch.object(capacity, "free_bytes", lambda _: 100_000)
-    with little_memory, pytest.raises(dszero.ConfigError, match=r"Adafactor steps whole tensors.*'elementwise'"):
-        fit(2, Optimized(optim.Adafactor))
+    with little_memory, pytest.raises(dszero.ConfigError, match=r"Orthogonalising is replicated.*'tensor'"):
+        fit(2, Optimized(Orthogonalising))
 
 
 def test_only_an_unchanged_known_class_counts_as_element_wise():
@@ -284,4 +285,4 @@ def test_only_an_unchanged_known_class_counts_as_element_wise():
     params = [torch.zeros(1, requires_grad=True)]
     optim.lr_scheduler.StepLR(scheduled := Preset(params), 1)
     candidates = [scheduled, Rescaling(params), Momentum(params), patched(params)]
-    assert [elementwise.is_elementwise(each, "auto") for each in candidates] == [True, False, False, False]
+    assert [sharding_of(each, "auto").finest for each in candidates] == ["elementwise", None, None, None]

@@ -111,7 +111,8 @@ def _partition_with_edits(param: Any, partition: Callable[..., None], *args: Any
     record = record_of(param)
     with unguarded():
         # Under offload, a copy at each release would double the traffic, so only edits that bump the version are kept.
-        if not record.is_offloaded or param._version != record.written_version:
+        # A persistent weight is small, and the user's code may have had it between steps.
+        if not record.is_offloaded or param.ds_persist or param._version != record.written_version:
             keep_edits(param)
             if param.is_cuda:  # The next all-gather runs on another stream.
                 record.written = torch.cuda.current_stream().record_event()
