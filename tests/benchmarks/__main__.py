@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tests.benchmarks import comparison, compiling, growth, measures, parallel, pipelines, planning
+from tests.benchmarks import comparison, compiling, growth, measures, optimizers, parallel, pipelines, planning
 from tests.support.ranks import Ranks, devices
 
 
@@ -94,6 +94,13 @@ def compiled(ranks, size, stage, folder):
         yield f"{method}: compile time, seconds", seconds, None
 
 
+def optimizer(ranks, size, stage, _):
+    for name in ("Muon", "AdamW"):
+        ours, ddp = np.array(ranks.run(optimizers.costs, size, stage, name)).max(0)
+        yield f"{name}: step / DDP's", ours[0] / ddp[0], 0.85 if (name, stage) == ("Muon", 2) else None
+        yield f"{name}: a rank's state / DDP's", ours[1] / ddp[1], 1.3 / ranks.count
+
+
 def plan(ranks, size, stage, _):
     for family, precision in itertools.product(planning.FAMILIES, ("32-true", "bf16-true")):
         predicted, measured = np.array(ranks.run(planning.accuracy, family, size, stage, precision)).max(0)
@@ -120,6 +127,7 @@ PARTS = {
         expert,
         sequence,
         compiled,
+        optimizer,
         plan,
         construction,
     )
@@ -159,7 +167,7 @@ if __name__ == "__main__":
     elif arguments.part:
         if arguments.part == "scaling":
             arguments.sizes = ["3M"]
-        if arguments.part in ("tensor", "expert", "sequence"):
+        if arguments.part in ("tensor", "expert", "sequence", "optimizer"):
             arguments.sizes = ["12M"]
         if arguments.part == "construction":
             arguments.sizes, arguments.stages, arguments.ranks = ["500M"], [3], 4

@@ -209,8 +209,8 @@ DAMAGE = {
     "unfinished": ("sharded", lambda path: (path / ".metadata").unlink(), "did not finish"),
     "newer": (
         "sharded",
-        lambda path: (path / "format.json").write_text(json.dumps({"format": "dszero-sharded", "version": 3})),
-        "version 3.*Upgrade dszero",
+        lambda path: (path / "format.json").write_text(json.dumps({"format": "dszero-sharded", "version": 4})),
+        "version 4.*Upgrade dszero",
     ),
     "code in metadata": ("sharded", plant_code_in_metadata, "mkdir, which has no place there"),
     "empty format": ("sharded", lambda path: (path / "format.json").write_text(""), "format.json is damaged"),

@@ -48,3 +48,28 @@ def test_a_released_checkpoint_resumes(name):
     ema.copy_to(model)
     expected_ema.copy_to(expected)
     assert_close(model, expected)
+
+
+class Transposing(torch.optim.SGD):
+    """Its state is not contiguous, so its owner pickles it."""
+
+    def step(self, closure):
+        loss = closure()
+        for param in (param for group in self.param_groups for param in group["params"] if param.grad is not None):
+            momentum = self.state[param].setdefault("momentum", torch.zeros(param.shape[::-1]).t())
+            param.data.sub_(0.1 * momentum.lerp_(param.grad, 0.5))
+        return loss
+
+
+class TinyByOwner(Tiny):
+    """The fixture is as the others, with `optimizer_sharding="tensor"` and no callback."""
+
+    def configure_optimizers(self):
+        return Transposing([self.embed.weight, self.head.bias])
+
+
+@pytest.mark.ranks
+def test_a_released_checkpoint_with_pickled_state_resumes():
+    options = {"data": BATCHES, "ckpt_path": FIXTURES / "sharded-3.ckpt"}
+    model = fit(2, TinyByOwner(start=9), {"optimizer_sharding": "tensor"}, **options)
+    assert_close(model, fit(ALONE, TinyByOwner(), data=BATCHES))

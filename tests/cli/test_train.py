@@ -139,3 +139,31 @@ def test_a_wheel_fine_tunes_a_real_model_outside_the_checkout(tmp_path):
     saved = torch.load(named("Checkpoint", output), mmap=True)["state_dict"]
     for name, weight in AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").state_dict().items():
         assert torch.equal(weight, saved[f"model.{name}"].cpu())
+
+
+@pytest.mark.slow
+def test_muon_trains_with_its_state_sharded(tmp_path):
+    overrides = ["optimizer=muon", "optimizer.momentum=0.9", "strategy.stage=3", "trainer.max_steps=20"]
+    output = python("-m", "dszero", "train", *overrides, cwd=tmp_path)
+    before, after = losses(output)
+    assert after < before - 1 and "MuonWithAdamW is sharded by tensor" in output
+    (state,) = torch.load(named("Checkpoint", output))["optimizer_states"]
+    hidden = state["param_groups"][0]
+    assert hidden["momentum"] == 0.9
+    assert [state["param_names"][number].split(".")[0] for number in hidden["params"]] == ["blocks"] * 8
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("optimizer=muon optimizer.momentun=0.9", "Did you mean optimizer.momentum"),
+        ("optimizer.lr=0.1", "Use model.lr"),
+        ("optimizer._target_=torch.nn.Identity", "Identity is no torch.optim.Optimizer"),
+        ("optimizer=muon model._target_=tests.support.training.Net", "Net builds its own"),
+    ],
+)
+def test_an_optimizer_override_takes_effect_or_is_refused(overrides, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit, match=message):
+        dszero_here("train", *overrides.split())

@@ -241,3 +241,11 @@ def test_a_deepspeed_config_may_name_the_offload(tmp_path):
 def test_settings_that_do_not_go_together(arguments, message):
     with pytest.raises(dszero.ConfigError, match=message):
         dszero.DSZeroStrategy(**arguments)
+
+
+@pytest.mark.ranks(2)
+def test_an_edit_of_a_small_weight_before_the_first_step_is_kept():
+    def halve():
+        return [hooks(on_train_epoch_start=lambda _, model: model.hidden.weight.data.mul_(0.5))]
+
+    assert_trains_as(DDP, 3, Net, {"offload": {"optimizer": "cpu", "parameters": "cpu"}}, halve)

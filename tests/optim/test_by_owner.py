@@ -1,8 +1,5 @@
 """Per-tensor optimizers, stepped by one owner for each parameter, together with the other features."""
 
-import copy
-from collections import defaultdict
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +8,7 @@ from torch import optim
 
 import dszero
 from dszero.recipes import MuonWithAdamW
-from tests.optim.test_libraries import NAMED, maker
+from tests.optim.test_libraries import NAMED
 from tests.support import parallel
 from tests.support.decoders import Decoder, tiny
 from tests.support.optimizers import SMALL_BUCKETS, Stack, held_bytes, most_held
@@ -277,171 +274,6 @@ def test_hooks_run_once_around_the_step_on_all_parameters(kind):
 
     actual = fit(3, Stack(build), BUILDS[kind][1])
     assert_close(actual.norms, fit(DDP, Stack(build)).norms)
-
-
-class Unconditional(optim.Optimizer):
-    """Steps all parameters, with zeros for a missing gradient, as many copies of Muon do."""
-
-    def __init__(self, params):
-        super().__init__(params, {"lr": 0.05})
-
-    @torch.no_grad()
-    def step(self, closure):
-        with torch.enable_grad():
-            loss = closure()
-        for param in self.param_groups[0]["params"]:
-            if param.grad is None:
-                param.grad = torch.zeros_like(param)
-            momentum = self.state[param].setdefault("momentum", torch.zeros_like(param)).lerp_(param.grad, 0.5)
-            param.mul_(0.99).sub_(0.05 * momentum / (momentum.norm() + 0.1))
-        return loss
-
-
-class SlowWeights(optim.Optimizer):
-    """A Lookahead that copies the weights in its constructor, and keeps them in a dict of its own."""
-
-    def __init__(self, params):
-        self.inner = optim.AdamW(params, lr=0.01, eps=1e-2)
-        self.param_groups, self.defaults, self.state = self.inner.param_groups, self.inner.defaults, defaultdict(dict)
-        self.slow = {param: param.detach().clone() for param in self.param_groups[0]["params"]}
-        self.count = 0
-
-    def zero_grad(self, set_to_none=True):
-        self.inner.zero_grad(set_to_none)
-
-    def state_dict(self):
-        return {"inner": self.inner.state_dict(), "slow": list(self.slow.values())}
-
-    def step(self, closure=None):
-        loss = self.inner.step(closure)
-        self.count += 1
-        for param, slow in self.slow.items() if self.count % 2 == 0 else ():
-            param.data.copy_(slow.lerp_(param.data, 0.5))
-        return loss
-
-
-class ExtraGradient(optim.SGD):
-    def step(self, closure):
-        params = self.param_groups[0]["params"]
-        closure()
-        for param in (param for param in params if param.grad is not None):
-            self.state[param]["start"] = param.data.clone()
-            param.data.sub_(0.1 * param.grad / (param.grad.norm() + 0.1))
-        loss = closure()
-        for param in (param for param in params if param.grad is not None):
-            param.data = self.state[param]["start"] - 0.1 * param.grad
-        return loss
-
-
-@pytest.mark.ranks
-@sharded_stages
-@pytest.mark.parametrize("build", [Unconditional, SlowWeights, ExtraGradient])
-def test_other_habits_of_per_tensor_optimizers(stage, build):
-    def make():
-        model = Stack(lambda model: build(model.parameters()))
-        model.unused = torch.nn.Linear(3, 3)
-        return model
-
-    assert_trains_as(DDP, stage, make, BY_TENSOR)
-
-
-class Coupled(optim.SGD):
-    def step(self, closure):
-        loss = closure()
-        for group in self.param_groups:
-            group["lr"] = 0.1 / (1 + sum(float(p.grad.norm()) for p in group["params"] if p.grad is not None))
-        super().step()
-        return loss
-
-
-class ByPosition(optim.SGD):
-    def step(self, closure):
-        loss = super().step(closure)
-        self.last = [None if p.grad is None else p.grad.clone() for p in self.param_groups[0]["params"]]
-        return loss
-
-    def state_dict(self):
-        return {**super().state_dict(), "last": self.last}
-
-
-class OnAllWeights(optim.SGD):
-    def step(self, closure):
-        loss = closure()
-        self.param_groups[0]["lr"] = 1 / float(sum(p.detach().norm() for p in self.param_groups[0]["params"]))
-        super().step()
-        return loss
-
-
-class FailingForOne(optim.SGD):
-    def step(self, closure):
-        closure()
-        if self.param_groups[0]["params"][0].grad is not None:
-            raise dszero.ShardError("no convergence")
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (Coupled, "'lr' of group 0 of Coupled differs between the ranks"),
-        (ByPosition, r"state_dict\(\)\['last'\].* differs between the ranks"),
-        (OnAllWeights, "a parameter that another rank owns is needed"),
-        (FailingForOne, "no convergence"),
-    ],
-)
-def test_a_step_that_cannot_go_by_owner_fails_on_every_rank(build, message):
-    with pytest.raises(dszero.ShardError, match=message):
-        fit(3, Stack(lambda model: build(model.parameters())), BY_TENSOR)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    ("name", "setting", "message"),
-    [("Prodigy", "tensor", "couples its tensors"), ("Muon", "elementwise", "needs whole tensors")],
-)
-def test_a_setting_that_is_known_to_be_wrong_is_refused(name, setting, message):
-    with pytest.raises(dszero.ConfigError, match=message):
-        fit(2, maker(name)(), {"optimizer_sharding": setting})
-
-
-@pytest.mark.ranks
-def test_an_option_that_couples_the_tensors_later_takes_effect():
-    def couple(trainer, _):
-        trainer.optimizers[0].pre_norm = trainer.current_epoch == 1
-
-    assert_trains_as(DDP, 3, maker("LAMB"), None, lambda: [hooks(on_train_epoch_start=couple)], max_epochs=3)
-
-
-@pytest.mark.ranks
-@sharded_stages
-@pytest.mark.parametrize("name", ["schedule-free", "the library's schedule-free"])
-def test_one_rank_alone_switches_to_the_final_weights_after_the_run(stage, name):
-    actual, expected = (fit(each, maker(name)()) for each in (stage, DDP))
-    before = copy.deepcopy(actual.state_dict())
-    if dist.get_rank() == 0:
-        for model in (actual, expected):
-            model.optimizers().eval()
-        assert not actual.head.weight.equal(before["head.weight"])
-    assert_close(actual, expected)
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(("stage", "offload"), [(1, {}), (2, {"optimizer": "cpu"}), (3, {})])
-@pytest.mark.parametrize("name", ["schedule-free", "the library's schedule-free"])
-def test_switching_keeps_the_precision_of_the_masters(stage, offload, name):
-    """In fp32, `eval()` and then `train()` restore the weights but for rounding."""
-    model, seen = maker(name)(), []
-
-    def switch(*_):
-        for method in (model.optimizers().train, model.optimizers().eval, model.optimizers().train):
-            method()
-            seen.append(dszero.tensors.read(model.head.weight))
-
-    fit(stage, model, {"offload": offload}, precision="bf16-true", callbacks=[hooks(on_train_end=switch)])
-    assert (seen[1] - seen[0]).abs().max() > 1e-4
-    assert_close(seen[2], seen[0], 1e-6)
-    model.optimizers().eval()
-    assert_close(model.head.weight.detach().float(), seen[1], 2e-3)
 
 
 def test_the_planner_counts_the_fullest_owner():

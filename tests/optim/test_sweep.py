@@ -3,6 +3,7 @@
 import inspect
 import random
 import types
+from pathlib import Path
 
 import pytest
 import pytorch_optimizer
@@ -145,3 +146,10 @@ def test_a_listed_class_updates_each_tensor_by_itself(name):
             apart = stepped(kind, options, own)
             for index in own:
                 torch.testing.assert_close(apart[index], together[index], equal_nan=True, msg=str(options))
+
+
+def test_the_manual_has_the_counts():
+    manual = " ".join((Path(__file__).parents[2] / "docs/optimizers.md").read_text(encoding="utf-8").split())
+    assert f"{len(CLASSES) - len(NOT_RUN)} of the {len(CLASSES)} classes" in manual
+    assert f"{len(PER_TENSOR)} classes of `pytorch_optimizer`" in manual
+    assert all(f"`{name}`" in manual for name in NOT_RUN)

@@ -65,7 +65,9 @@ REFUSED = {
     "conflicts with GradientAccumulationScheduler": lambda: problems(
         2, None, {"deepspeed": {"gradient_accumulation_steps": 1}}, callbacks=[GradientAccumulationScheduler({1: 2})]
     ),
-    "embed: sparse": lambda: problems(2, changed(lambda model: setattr(model.embed, "sparse", True))),
+    "embed: sparse": lambda: problems(
+        2, changed(lambda model: setattr(model.embed, "sparse", True)), {"optimizer_sharding": "elementwise"}
+    ),
     "shares memory with hidden.bias": lambda: problems(
         1, changed(lambda model: setattr(model.norm.bias, "data", model.hidden.bias.data))
     ),

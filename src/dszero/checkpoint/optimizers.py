@@ -24,7 +24,7 @@ def optimizer_state(view: ShardView, optimizer: Optimizer, state: dict[str, Any]
     """Adds parameter names and master weights to `state`, the optimizer's own state dict."""
     state = _storable(view, optimizer, state)
     name_of: dict[Tensor, str] = {param: name for name, param in view.module.named_parameters()}
-    if "param_groups" in state:
+    if _has_torchs_format(state):
         numbered = zip(_numbers(state), parameters_of(optimizer), strict=True)
         state = {**state, "param_names": {number: name_of[param] for number, param in numbered if param in name_of}}
     masters = {name_of[p]: view.masters[p].detach() for p in parameters_of(optimizer) if p in view.masters}
@@ -40,7 +40,7 @@ def _storable(view: ShardView, optimizer: Optimizer, state: dict[str, Any]) -> d
 
 def load_optimizer_state(view: ShardView, optimizer: Optimizer, saved: dict[str, Any]) -> dict[Tensor, Tensor]:
     """Loads `saved` and returns its master weights. Per-element state stays on disk until the view shards it."""
-    if "param_groups" not in saved:  # A wrapper may have a format of its own.
+    if not _has_torchs_format(saved):  # A wrapper may have a format of its own.
         if saved:
             _load(view, optimizer, saved)
         masters = saved.get("master_weights", {})
@@ -102,6 +102,12 @@ def require_fitting_shapes(view: ShardView) -> None:
                         f"The checkpoint's {key} for {view.names([param])[0]} has the shape {tuple(value.shape)}, but "
                         f"the parameter has {tuple(shape_of(param))}. Give the optimizer its parameters as it had them."
                     )
+
+
+def _has_torchs_format(state: dict[str, Any]) -> bool:
+    groups = state.get("param_groups")
+    is_listed = isinstance(groups, list) and all(isinstance(group, dict) and "params" in group for group in groups)
+    return is_listed and isinstance(state.get("state", {}), dict)
 
 
 def _numbers(state: dict[str, Any]) -> list[int]:

@@ -99,7 +99,7 @@ def read(folder: Location, weights_only: bool | None) -> Checkpoint:
         if key not in tensors:
             tensors[key] = _stored(folder, metadata, key, reference["shape"])
         if PICKLED in reference:
-            load = functools.partial(_unpickled, tensors[key], weights_only)
+            load = functools.partial(_unpickled, folder, tensors[key], weights_only)
             form = reference[PICKLED]
             return DeferredTensor(load, form[0], form[1], "cpu") if form else load()
         # Read other tensors now, since a hook may keep them after the folder is deleted.
@@ -109,11 +109,9 @@ def read(folder: Location, weights_only: bool | None) -> Checkpoint:
     return tree.replace(skeleton, resolve, lambda node: isinstance(node, dict) and REFERENCE in node)
 
 
-def _unpickled(data: StoredTensor, weights_only: bool | None) -> Any:
-    try:
+def _unpickled(folder: Location, data: StoredTensor, weights_only: bool | None) -> Any:
+    with explained("load", folder):
         return unpickle(data.read(), weights_only)
-    except pickle.UnpicklingError as error:
-        raise CheckpointError(f"Cannot load the optimizer's state. {error}") from error
 
 
 def _read_metadata(folder: Location) -> Metadata:

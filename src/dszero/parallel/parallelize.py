@@ -16,6 +16,7 @@ from dszero.parallel.generation import apply_synced_generation
 from dszero.parallel.pipeline.plan import PipelinePlan
 from dszero.parallel.sequence.decoder import sequence_problems
 from dszero.parallel.sequence.transform import apply_sequence_parallel
+from dszero.parallel.sparse_embeddings import apply_sparse_embeddings
 from dszero.parallel.tensor.plan import TensorPlan
 from dszero.parallel.tensor.transform import apply_tensor_parallel
 from dszero.state.params.record import is_on_stages, record_of, shape_of
@@ -102,6 +103,7 @@ def parallelize(module: nn.Module, plan: ParallelPlan, context: Context) -> nn.M
         module = apply_expert_parallel(module, plan.expert, context)
     if plan.dims.sp > 1:
         module = apply_sequence_parallel(module, context)
+    module = apply_sparse_embeddings(module, context)
     module = apply_compile(module, context)
     module = apply_synced_generation(module, context)
     return apply_activation_checkpointing(module, context)

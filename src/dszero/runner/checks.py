@@ -9,6 +9,7 @@ from torch import nn
 from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
 from dszero.errors import ConfigError, some
+from dszero.parallel.sparse_embeddings import sparse_embeddings
 from dszero.runner.footprint import Footprint, gathering_bytes
 from dszero.runner.replication import ignored_by_ddp
 from dszero.state.gradients import parameters_of
@@ -32,13 +33,13 @@ def model_problems(module: nn.Module, settings: Settings) -> Iterator[str]:
         setting = settings.sharding if settings.is_model_parallel else "compile.method='deepcompile'"
         found = ", ".join(f"{name} is {dtype}" for dtype, name in example.items())
         yield f"{setting} trains parameters of one type, float32, bfloat16 or float16, but {found}. Cast them."
-    for name, child in module.named_modules():
-        if (
-            isinstance(child, torch.nn.Embedding | torch.nn.EmbeddingBag)
-            and child.sparse
-            and child.weight.requires_grad
-        ):
-            yield f"{name}: sparse gradients cannot be sharded. Set sparse=False."
+    if (
+        settings.is_model_parallel
+        or settings.compile.method == "deepcompile"
+        or settings.optimizer_sharding == "elementwise"
+    ):
+        for name in (name for name, layer in sparse_embeddings(module).items() if layer.weight.requires_grad):
+            yield f"{name}: sparse gradients work only under plain ZeRO, with whole tensors. Set sparse=False."
     if ignored := ignored_by_ddp(module) & dict(module.named_parameters()).keys():
         yield f"_ddp_params_and_buffers_to_ignore: parameters cannot differ by rank. Remove {some(sorted(ignored))}."
 

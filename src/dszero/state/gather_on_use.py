@@ -39,8 +39,9 @@ class GatheredOnUse(WithoutStorage):
             GatheredOnUse.refusal()
         if not order.can_meet():
             raise ShardError(
-                f"`{operation}` needs a whole tensor, and this rank holds a shard of it. Outside a run, call "
-                "trainer.save_checkpoint(path) on every rank, or let every rank enter `with dszero.gathered(module):`."
+                f"`{operation}` needs a whole tensor, and this rank holds a shard of it. Do that in a hook, such as "
+                "on_train_end. Outside a run, call trainer.save_checkpoint(path) on every rank, or for weights let "
+                "every rank enter `with dszero.gathered(module):`."
             )
         what = "tensor" if self.weight_number is None else "weight"
         description = f"uses a sharded {what} of shape {tuple(self.shape)}"

@@ -66,6 +66,8 @@ class ShardView:
         self.all_gathers_gradients = False
         self.in_step = False
         self.in_micro_batch = False
+        self.sparse_rows: dict[Tensor, Tensor] = {}
+        """For each weight whose gradient would be sparse, a mask of the rows that this rank has used."""
         self.in_optimizer = False
         """Whether an optimizer's own code is running, on the tensors that were prepared for it."""
         self.offloaded_kinds: Collection[str] = ()
@@ -130,7 +132,7 @@ class ShardView:
         sharding = self.sharding_of(optimizer)
         placement = self._placements.get(optimizer)
         if placement is None or placement.sharding.way != sharding.way:
-            placement = self._placements[optimizer] = Placement(sharding)
+            placement = self._placements[optimizer] = Placement(sharding, self.module)
             is_due = True
         placement.sharding = sharding
         is_replicated = any(shard.split is None for shard in engine.shards.values())
@@ -149,7 +151,7 @@ class ShardView:
     def replicate_state_of(self, optimizer: Optimizer) -> None:
         """Gives each rank all of the optimizer's state, on the host. Every rank must call this."""
         self._placements.pop(optimizer, None)
-        Placement(Sharding("replicated", None)).place(optimizer, lambda _: None, torch.device("cpu"))
+        Placement(Sharding("replicated", None), self.module).place(optimizer, lambda _: None, torch.device("cpu"))
 
     def recall_state(self) -> None:
         """Moves state that adaptive offload has evicted back to the device. The next forward evicts it again."""

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-_NOT_ENTERED = (type, ModuleType, FunctionType, MethodType, Optimizer)
+_NOT_ENTERED = (type, ModuleType, FunctionType, MethodType, Optimizer, nn.Module)
 
 
 def swap_tensors(node: Any, change: Callable[[Tensor], Any], seen: set[int] | None = None) -> Any:
-    """Puts `change(tensor)` in the place of each tensor. This edits `node`, and returns it or its replacement."""
+    """Puts `change(tensor)` in the place of each tensor. This edits `node`, and returns it or its replacement.
+
+    `seen` has the ids of the containers to leave out.
+    """
     if isinstance(node, Tensor):
         return change(node)
     seen = set() if seen is None else seen
@@ -24,7 +27,7 @@ def swap_tensors(node: Any, change: Callable[[Tensor], Any], seen: set[int] | No
         return node
     seen.add(id(node))
     members: Any = node if isinstance(node, dict | list | deque) else getattr(node, "__dict__", {})
-    for key in list(members) if isinstance(members, dict) else range(len(members)):
+    for key in range(len(members)) if isinstance(members, list | deque) else list(members):
         if (new := swap_tensors(members[key], change, seen)) is not members[key]:
             members[key] = new
     return node

@@ -36,8 +36,13 @@ def place_state(
             follows = value.is_floating_point() and dtype.is_floating_point
             state[key] = resharded(value, split, device, master_dtype(dtype if follows else value.dtype))
         elif isinstance(value, Tensor):
-            on_device = key != "step" or group.get("fused") or group.get("capturable")
+            on_device = key != "step" or counts_on_device(group)
             state[key] = value.to(device if on_device else "cpu", copy=True)
+
+
+def counts_on_device(group: dict[str, Any]) -> bool:
+    """Whether torch keeps the group's `step` on the device. Else it is on the host."""
+    return bool(group.get("fused") or group.get("capturable"))
 
 
 def is_placed(state: State, shape: torch.Size, split: FlatShardSpec | None) -> bool:

@@ -65,6 +65,7 @@ KNOWN: dict[str, Known] = {
     "torch.RMSprop": Known("elementwise", lambda group, _: 1 + (group["momentum"] > 0) + group["centered"]),
     "torch.SGD": Known("elementwise", lambda group, _: group["momentum"] != 0),
     "torch.Adafactor": Known("tensor", lambda _, shape: _factors(shape)),
+    "torch.SparseAdam": Known("tensor"),
     "torch.Muon": Known("tensor", _times(1)),
     "torch.LBFGS": Known("replicated", lambda group, _: 2 + 2 * group["history_size"]),
     **_all("deepspeed", "DeepSpeedCPUAdam FusedAdam", Known("elementwise")),

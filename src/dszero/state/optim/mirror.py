@@ -13,20 +13,18 @@ from dszero.distributed import ranks
 from dszero.errors import ShardError
 from dszero.state.gradients import parameters_of
 from dszero.state.optim import whole
-from dszero.state.optim.sharding import with_inner
 from dszero.state.sharded_tensor import ShardedTensor
 
 Outlines = dict[int, bytes]
-"""The pickled state of some parameters, by their position in the optimizer."""
+"""The pickled state of some parameters, by their position among the shared objects."""
 
 
 class Mirror:
-    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+    def __init__(self, optimizer: Optimizer, device: torch.device, shared: Sequence[Any]) -> None:
+        """`shared` is what a parameter's state may refer to, and every rank has its own of."""
         self._optimizer = optimizer
         self._device = device
-        self._params = parameters_of(optimizer)
-        self._shared: Sequence[Any] = [*self._params, *optimizer.param_groups, *with_inner(optimizer)]
-        """What a parameter's state may refer to, and every rank has its own of."""
+        self._shared = shared
         self._positions = {id(each): position for position, each in enumerate(self._shared)}
 
     def outlines(self, params: Collection[Tensor]) -> Outlines:
@@ -51,7 +49,7 @@ class Mirror:
         tables = whole.tables_of(self._optimizer)
         for owner, outlines in enumerate(heard):
             for position, outline in outlines.items() if owner != ranks.rank() else ():
-                param = self._params[position]
+                param = self._shared[position]
                 entries = _Rebuilder(outline, owner, self._device, self._shared).load()
                 for key, table in tables.items():
                     if key in entries:
@@ -59,7 +57,7 @@ class Mirror:
                     else:
                         table.pop(param, None)
         for table in tables.values():  # A loop over the state must meet the same tensor on each rank.
-            table.update({param: table.pop(param) for param in self._params if param in table})
+            table.update({param: table.pop(param) for param in parameters_of(self._optimizer) if param in table})
 
     def share(self, owners: Mapping[Tensor, int]) -> None:
         """Brings all ranks up to date. Every rank must call this."""
@@ -84,6 +82,10 @@ class _Outliner(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if id(value) in self._positions:
             return "shared", self._positions[id(value)]
+        if isinstance(value, torch.nn.Module):
+            raise pickle.PicklingError(f"it has a {type(value).__name__} of its own")
+        if isinstance(value, torch.Generator):  # It needs the values of its tensor.
+            return "pickled", pickle.dumps(value)
         if not isinstance(value, Tensor):
             return None
         if whole.is_counter(value):
@@ -102,6 +104,8 @@ class _Rebuilder(pickle.Unpickler):
         match form:
             case "shared", position:
                 return self._shared[position]
+            case "pickled", data:
+                return pickle.loads(data)
             case "counter", value, dtype:
                 return torch.tensor(value, dtype=dtype, device="cpu")
         _, shape, dtype, is_cpu, is_flat = form

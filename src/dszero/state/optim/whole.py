@@ -15,8 +15,10 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from dszero.distributed import ranks
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.gather_on_use import GatheredOnUse
+from dszero.state.gradients import parameters_of
 from dszero.state.optim.sharding import with_inner
 from dszero.state.owned_tensor import OwnedTensor
+from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor, local
 from dszero.utils.deferred import DeferredTensor
 from dszero.utils.dtypes import master_dtype
@@ -92,21 +94,20 @@ def is_on(tensor: Tensor, owner: int | None) -> bool:
     return isinstance(tensor, OwnedTensor) and tensor.owner == owner
 
 
-def place(state: Any, param: Tensor, owner: int | None, device: torch.device, params: Collection[Tensor]) -> Any:
+def place(state: Any, param: Tensor, owner: int | None, device: torch.device, kept: Collection[int]) -> Any:
     """Moves the state of `param` to `owner`, or to all ranks, one tensor at a time. Every rank must call this.
 
-    Ranks other than the owner never see what kind a deferred tensor is, so `mirror.share` must follow.
+    `kept` has the ids of tensors that stay as they are. Only the owner sees what kind of tensor it has read, so
+    `Mirror.share` must follow.
     """
 
     def placed(tensor: Tensor) -> Tensor:
-        if tensor in params:
+        if id(tensor) in kept or (owner is None and _is_offloaded(tensor)):
             return tensor
         is_saved = isinstance(tensor, DeferredTensor)
         # What a constructor made in the weight's half precision will meet fp32 masters.
         dtype = master_dtype(param.dtype) if tensor.dtype == param.dtype and not is_saved else tensor.dtype
-        if is_counter(tensor):
-            return tensor.to(dtype)
-        if is_on(tensor, owner):
+        if is_on(tensor, owner) and not (is_counter(tensor) and device.type != "cpu"):
             return tensor.to(device, dtype)
         value = full_tensor(tensor)
         if owner not in (None, ranks.rank()):
@@ -115,3 +116,24 @@ def place(state: Any, param: Tensor, owner: int | None, device: torch.device, pa
         return value if owner is None else owned(value)
 
     return swap_tensors(state, placed)
+
+
+def place_the_rest(optimizer: Optimizer, device: torch.device, kept: Collection[int]) -> None:
+    """Gives the masters' dtype and device to parameter-shaped state that is kept elsewhere, such as in a list."""
+    forms = {(shape_of(param), param.dtype) for param in parameters_of(optimizer)}
+    tables = {id(table) for table in tables_of(optimizer).values()}
+
+    def placed(tensor: Tensor) -> Tensor:
+        is_state = type(tensor) is Tensor and tensor.ndim and (tensor.shape, tensor.dtype) in forms
+        if not is_state or id(tensor) in kept or _is_offloaded(tensor):
+            return tensor
+        return tensor.to(device, master_dtype(tensor.dtype))
+
+    for each in with_inner(optimizer):
+        objects = {id(value) for value in vars(each).values() if not isinstance(value, dict | list)}
+        swap_tensors(vars(each), placed, tables | objects)
+
+
+def _is_offloaded(tensor: Tensor) -> bool:
+    """Whether the optimizer itself keeps `tensor` in pinned host memory."""
+    return type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_pinned()

@@ -10,6 +10,7 @@ from torch import Tensor
 from dszero.distributed import ranks
 from dszero.state.params import owners as storage
 from dszero.state.sharded_tensor import from_chunks, to_chunks
+from dszero.state.sparse import to_sparse
 from dszero.state.unguarded import runs_unguarded
 from dszero.zero.engine import Engine
 from dszero.zero.optim.exchange import Exchange
@@ -45,10 +46,12 @@ class Bucket:
         owners: Mapping[Tensor, int],
         stored: Mapping[Tensor, Tensor],
         gradients: Mapping[Tensor, Tensor],
+        used_rows: Mapping[Tensor, Tensor],
     ) -> None:
         """`stored` has the parameters' data, and `gradients` this rank's shards of their gradients."""
         self._engine = engine
         self._owners = owners
+        self._used_rows = used_rows
         self._exchange = Exchange(engine.device)
         self._masters = {p: stored[p] if engine.shards[p].master is p else engine.shards[p].master for p in params}
         self._weights: dict[Tensor, Tensor] = {}
@@ -84,6 +87,8 @@ class Bucket:
             for param in self._weights:
                 self._weights[param] = self._shaped(param, self._weights[param])
                 gradient = self._shaped(param, gradients.pop(param)) if param in gradients else None
+                if gradient is not None and param in self._used_rows:
+                    gradient = to_sparse(gradient, self._used_rows[param])
                 scope.enter_context(holding(param, self._weights[param], gradient))
             yield
 

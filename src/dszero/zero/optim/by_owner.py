@@ -5,6 +5,7 @@ The groups stay as they are. The other parameters show no gradient, and have no 
 
 import functools
 import sys
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,7 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from dszero.state.gradients import gradients_aside, parameters_of
@@ -29,20 +31,21 @@ _checked: WeakSet[Optimizer] = WeakSet()
 def step_by_owner(
     engine: Engine,
     optimizer: Optimizer,
+    stepped: Optimizer,
     step: Callable[..., Any],
     closure: Callable[[], Any] | None,
     kwargs: dict[str, Any],
 ) -> Any:
-    """The optimizer's hooks run once, around all of it, and see sharded tensors as any callback does."""
+    """`step` is that of `stepped`: the optimizer, or one that it wraps. Its hooks run once, on sharded tensors."""
     sharding = engine.view.sharding_of(optimizer)
 
     def update(_: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         way = _in_buckets if sharding.has_buckets else _in_one_call
-        with _without_hooks(optimizer):
+        with _without_hooks(stepped):
             return way(engine, optimizer, functools.partial(step, **kwargs), closure)
 
-    has_hooks = "_optimizer_step_pre_hooks" in vars(optimizer)  # A wrapper may skip torch's constructor.
-    result = (Optimizer.profile_hook_step(update) if has_hooks else update)(optimizer, closure=closure, **kwargs)
+    has_hooks = "_optimizer_step_pre_hooks" in vars(stepped)  # A wrapper may skip torch's constructor.
+    result = (Optimizer.profile_hook_step(update) if has_hooks else update)(stepped, closure=closure, **kwargs)
     if not sharding.has_buckets and optimizer not in _checked:  # Better now than at the first checkpoint.
         _checked.add(optimizer)
         require_equal_outside_owners(optimizer, optimizer.state_dict())
@@ -84,7 +87,7 @@ def _in_one_call(
     def on_owners() -> Iterator[None]:
         with OwnerStep(engine, optimizer).running() as state:
             bucket = state.bucket(state.trained)
-            with bucket.in_parameters(), state.noting_failure():
+            with bucket.in_parameters(), state.noting_failure(), _warning_of_random_numbers(optimizer, engine.device):
                 yield
             bucket.send_back().wait()
 
@@ -101,6 +104,21 @@ def _in_one_call(
             return step(closure=with_sharded_weights)
         scope.enter_context(on_owners())
         return step()
+
+
+@contextmanager
+def _warning_of_random_numbers(optimizer: Optimizer, device: torch.device) -> Iterator[None]:
+    def rng_state() -> list[Tensor]:
+        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+
+    before = rng_state()
+    yield
+    if not all(map(torch.equal, before, rng_state())):
+        warnings.warn(
+            f"optimizer_sharding='tensor': {type(optimizer).__name__} draws random numbers, and each rank draws only "
+            "for the parameters that it owns. They differ from those under DDP.",
+            stacklevel=1,
+        )
 
 
 def _bookmark(optimizer: Optimizer) -> Callable[[], None]:

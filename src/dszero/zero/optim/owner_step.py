@@ -18,6 +18,7 @@ from dszero.state.optim.mirror import Mirror
 from dszero.state.params import owners as storage
 from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import local
+from dszero.state.sparse import take_used_rows
 from dszero.state.unguarded import unguarded
 from dszero.utils.dtypes import master_dtype
 from dszero.utils.nested import swap_tensors
@@ -51,8 +52,10 @@ class OwnerStep:
             self.gradients = {p: engine.shard_of(p, p.grad) for p in self.trained if p.grad is not None}
         if any(map(storage.is_gathered, self.trained)):
             raise ShardError("An optimizer cannot step inside `dszero.gathered`. Leave the block first.")
+        self._rows = take_used_rows(engine.view, self.gradients)
         self._engine = engine
         self._optimizer = optimizer
+        self._shared = placement.shared(optimizer)
         self._is_known = placement.sharding.has_buckets
         self._own = [param for param in self.trained if self.owners.get(param) == ranks.rank()]
         self._flat = [p for p in self.trained if p not in self.owners and engine.shards[p].split]
@@ -60,7 +63,7 @@ class OwnerStep:
         self._failure: Exception | None = None
 
     def bucket(self, params: list[Tensor]) -> Bucket:
-        return Bucket(self._engine, params, self.owners, self._stored, self.gradients)
+        return Bucket(self._engine, params, self.owners, self._stored, self.gradients, self._rows)
 
     @contextmanager
     def noting_failure(self) -> Iterator[None]:
@@ -74,7 +77,7 @@ class OwnerStep:
     def running(self) -> Iterator["OwnerStep"]:
         engine = self._engine
         optimizer = self._optimizer
-        mirror = Mirror(optimizer, engine.device)
+        mirror = Mirror(optimizer, engine.device, self._shared)
         before: dict[int, bytes] = {}
         with self.noting_failure():
             before = mirror.outlines(self._own) if self._is_known else {}
@@ -126,9 +129,9 @@ class OwnerStep:
             )
 
     def _wrap_state(self) -> None:
-        params = {*self.trained, *self.others}
+        kept = set(map(id, self._shared))
         self._swap(
-            self._own, lambda each: each if each in params or whole.is_on(each, ranks.rank()) else whole.owned(each)
+            self._own, lambda each: each if id(each) in kept or whole.is_on(each, ranks.rank()) else whole.owned(each)
         )
         for param in self._flat:
             shard = self._engine.shards[param]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from dszero.state.gradients import parameters_of, set_gradient
 from dszero.state.optim.whole import state_tensors
 from dszero.state.sharded_tensor import ShardedTensor, full_tensor
+from dszero.state.sparse import take_used_rows, to_sparse
 from dszero.state.unguarded import runs_unguarded, unguarded
 from dszero.state.view import ShardView
 from dszero.utils.dtypes import master_dtype
@@ -54,6 +55,10 @@ def _all_gathered(engine: Engine, optimizer: Optimizer, are_gradients_final: boo
         for param in filter(engine.shards.__contains__, params):
             if (param.dtype, param.device) != (master_dtype(param.dtype), device):
                 scope.enter_context(_as_master(view, param, device))
+        dense = {param: param.grad for param in params if param.grad is not None and are_gradients_final}
+        for param, rows in take_used_rows(view, dense).items():
+            scope.callback(set_gradient, param, dense[param])
+            set_gradient(param, to_sparse(dense[param], rows))
         memory = {param: param.data for param in params}
         yield
         dropped = {old.data_ptr() for param, old in memory.items() if old.data_ptr() != param.data_ptr()}

@@ -18,14 +18,16 @@ from dszero.zero.optim.replicated import step_replicated
 from dszero.zero.optim.switching import SWITCHES, switch
 
 _ROUTED = "routed_by_dszero"
-_WAYS = {"elementwise": step_elementwise, "tensor": step_by_owner, "replicated": step_replicated}
+_stepping: list[Optimizer] = []
 
 
 def attach_optimizers(view: ShardView, optimizers: Sequence[Optimizer]) -> None:
     view.optimizers = optimizers
     for optimizer in optimizers:
-        _route_step(optimizer)
+        _route_step(optimizer, optimizer)
+    for optimizer in optimizers:
         for each in with_inner(optimizer):
+            _route_step(each, optimizer)
             for name in SWITCHES:
                 _route_switch(type(each), name)
 
@@ -36,21 +38,32 @@ def _view_of(optimizer: Optimizer) -> ShardView | None:
     return None if view is None or view.in_optimizer else view
 
 
-def _route_step(optimizer: Optimizer) -> None:
-    """Wraps the optimizer's `step`, as an LR scheduler does. The wrapper has no effect while no engine is running."""
+def _route_step(optimizer: Optimizer, outer: Optimizer) -> None:
+    """Wraps the optimizer's `step`, as an LR scheduler does. The wrapper has no effect while no engine is running.
+
+    An inner optimizer that is stepped by itself, as in SAM's `second_step`, goes the way of `outer`, which wraps it.
+    """
     original = optimizer.step
     if getattr(original, _ROUTED, False):
         return
 
     @functools.wraps(original)
     def step(self: Optimizer, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        engine = engine_of(_view_of(self))
-        if engine is None or not engine.shards:
+        engine = engine_of(_view_of(outer))
+        if engine is None or not engine.shards or (self is not outer and outer in _stepping):
             return original(closure=closure, **kwargs) if closure else original(**kwargs)
-        way = engine.view.sharding_of(self).way
+        way = engine.view.sharding_of(outer).way
         if way == "tensor" and not any(shard.split for shard in engine.shards.values()):
             way = "replicated"
-        return _WAYS[way](engine, self, original, closure, kwargs)
+        _stepping.append(outer)
+        try:
+            if way == "tensor":
+                return step_by_owner(engine, outer, self, original, closure, kwargs)
+            return (step_elementwise if way == "elementwise" else step_replicated)(
+                engine, outer, original, closure, kwargs
+            )
+        finally:
+            _stepping.pop()
 
     setattr(step, _ROUTED, True)
     optimizer.step = MethodType(step, optimizer)  # type: ignore[method-assign]

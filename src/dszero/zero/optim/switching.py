@@ -11,6 +11,7 @@ from dszero.distributed import order
 from dszero.state.gradients import parameters_of
 from dszero.state.optim.sharding import with_inner
 from dszero.state.optim.whole import state_tensors
+from dszero.state.params.record import is_on_stages
 from dszero.state.view import ShardView
 from dszero.utils.dtypes import has_master, master_dtype
 from dszero.utils.patching import replaced
@@ -32,8 +33,11 @@ def switch(view: ShardView, optimizer: Optimizer, method: Callable[[], Any]) -> 
     view.recall_state()
     view.send_local_writes()
     device = next((each.device for each in state_tensors(optimizer) if each.ndim), None)
+    # A pipeline stage's own weights are plain tensors, so that stage would not join an all-gather.
     params = [
-        p for p in parameters_of(optimizer) if p in view.params and device and (has_master(p) or p.device != device)
+        param
+        for param in parameters_of(optimizer)
+        if device and param in view.params and (is_on_stages(param) or has_master(param) or param.device != device)
     ]
     is_running = order.can_meet()
 
