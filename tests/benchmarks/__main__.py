@@ -97,7 +97,7 @@ def compiled(ranks, size, stage, folder):
 def optimizer(ranks, size, stage, _):
     for name in ("Muon", "AdamW"):
         ours, ddp = np.array(ranks.run(optimizers.costs, size, stage, name)).max(0)
-        yield f"{name}: step / DDP's", ours[0] / ddp[0], 0.85 if (name, stage) == ("Muon", 2) else None
+        yield f"{name}: step / DDP's", ours[0] / ddp[0], 0.85 if name == "Muon" else None
         yield f"{name}: a rank's state / DDP's", ours[1] / ddp[1], 1.3 / ranks.count
 
 
@@ -132,7 +132,7 @@ PARTS = {
         construction,
     )
 }
-STAGES = {"pipeline": [0, 1], "plan": [0, 1, 2, 3]}
+STAGES = {"optimizer": [2], "pipeline": [0, 1], "plan": [0, 1, 2, 3]}
 
 
 def report(part, arguments):
@@ -167,7 +167,7 @@ if __name__ == "__main__":
     elif arguments.part:
         if arguments.part == "scaling":
             arguments.sizes = ["3M"]
-        if arguments.part in ("tensor", "expert", "sequence", "optimizer"):
+        if arguments.part in ("tensor", "expert", "sequence"):
             arguments.sizes = ["12M"]
         if arguments.part == "construction":
             arguments.sizes, arguments.stages, arguments.ranks = ["500M"], [3], 4

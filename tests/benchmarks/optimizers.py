@@ -16,9 +16,9 @@ TURNS, WARM_UP = 3, 2
 
 def costs(size, stage, name):
     """The median seconds of a step and this rank's bytes of state, first under dszero and then under DDP."""
-    steps, (rows, length) = (30, (8, 1024)) if on_gpu() else (6 if size == "12M" else 3, (2, 128))
+    steps, (rows, length) = (30, (8, 1024)) if on_gpu() else (8 if size == "12M" else 4, (2, 128))
     times, held = {stage: [], DDP: []}, {}
-    for _, strategy in itertools.product(range(TURNS), times):
+    for _, strategy in itertools.product(range(TURNS if size == "12M" else 1), times):
         ends, model = [], GPT(**SIZES[size], context=length)
         if name == "Muon":
             model.make_optimizer = functools.partial(MuonWithAdamW)

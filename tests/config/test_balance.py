@@ -1,11 +1,13 @@
 """The assignment of owners."""
 
 import math
+import operator
+from collections import Counter
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dszero.config.balance import assign_owners, largest_load
+from dszero.config.balance import assign_owners, largest_load, near_holders
 
 shapes = st.lists(st.lists(st.integers(1, 300), max_size=3).map(tuple), max_size=40)
 counts = st.integers(1, 9)
@@ -31,3 +33,12 @@ def test_repeated_layers_are_spread_evenly(layer, count, rounds):
     layer = list({math.prod(shape): shape for shape in layer}.values())
     sizes = tuple((shape, math.prod(shape)) for shape in layer * count * rounds)
     assert largest_load(sizes, count) == rounds * sum(map(math.prod, layer))
+
+
+@given(st.lists(st.tuples(st.sampled_from([(2, 3), (4,)]), st.integers(0, 2), st.integers(0, 2))))
+def test_owners_move_to_holders_as_far_as_their_loads_allow(rows):
+    shapes, owners, holders = ([row[column] for row in rows] for column in range(3))
+    moved = near_holders(owners, shapes, dict(enumerate(holders)))
+    before, after, wanted = (Counter(zip(shapes, ranks, strict=True)) for ranks in (owners, moved, holders))
+    assert after == before
+    assert sum(map(operator.eq, moved, holders)) == (before & wanted).total()

@@ -5,12 +5,22 @@ import importlib
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from torch import optim
 
 from dszero.recipes import MuonWithAdamW
 from dszero.state.optim.sharding import sharding_of, slots
 from tests.support.optimizers import SMALL_BUCKETS, Stack, held_bytes, most_held
-from tests.support.training import DDP, assert_close, assert_trains_as, both_formats, fit, sharded_stages
+from tests.support.training import (
+    DDP,
+    assert_close,
+    assert_trains_as,
+    both_formats,
+    fit,
+    loader,
+    sharded_stages,
+    trainer_for,
+)
 
 
 def of(path, **options):
@@ -54,8 +64,19 @@ NAMED = {
     "Prodigy": ("replicated", of("prodigyopt.Prodigy", d0=1e-3)),
     "D-Adaptation": ("replicated", of("dadaptation.DAdaptAdam", d0=1e-3)),
 }
-COMPILED = [pytest.mark.compiles, pytest.mark.slow]
-named = pytest.mark.parametrize("name", [pytest.param(name, marks=COMPILED * (name == "torchao")) for name in NAMED])
+MARKS = {
+    "torchao": [pytest.mark.compiles, pytest.mark.slow],
+    # Its CUDA kernels, and objects that torch loads to the host and leaves there.
+    **dict.fromkeys(["bitsandbytes", "GaLore", "scalable Shampoo"], (pytest.mark.real_device,)),
+}
+named = pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in NAMED])
+
+
+class ToTheHost(TorchCheckpointIO):
+    """Lightning's default `map_location` is a function, with which torch cannot load a tensor subclass."""
+
+    def load_checkpoint(self, path, weights_only=None):
+        return super().load_checkpoint(path, "cpu", weights_only)
 
 
 def maker(name):
@@ -83,7 +104,10 @@ def test_a_named_optimizer_resumes_as_under_ddp(format, name, tmp_path):
         return tmp_path / str(stage) / "epoch=0.ckpt"
 
     def resumed(stage, path):
-        return fit(stage, maker(name)(), ckpt_path=path)
+        model, has_objects = maker(name)(), name in ("GaLore", "scalable Shampoo")
+        trainer = trainer_for(stage, plugins=[ToTheHost()] * (stage == DDP))
+        trainer.fit(model, loader(stage), ckpt_path=path, weights_only=not has_objects)
+        return model
 
     ours, theirs = saved(3, {"checkpoint": {"format": format}}), saved(DDP)
     expected = resumed(DDP, theirs)

@@ -153,3 +153,16 @@ def test_the_manual_has_the_counts():
     assert f"{len(CLASSES) - len(NOT_RUN)} of the {len(CLASSES)} classes" in manual
     assert f"{len(PER_TENSOR)} classes of `pytorch_optimizer`" in manual
     assert all(f"`{name}`" in manual for name in NOT_RUN)
+
+
+class WithGraph(Stack):
+    def backward(self, loss):
+        loss.backward(create_graph=True)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph=True")
+@pytest.mark.parametrize("stage", [0, 2])
+def test_a_reduced_gradient_has_no_graph_that_would_part_the_ranks(stage):
+    with pytest.raises(RuntimeError, match="does not require grad"):
+        fit(stage, WithGraph(lambda model: build(CLASSES["SophiaH"], model.groups())))

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dszero.runner.runner import Runner
 from dszero.utils.patching import replaced
-from tests.support.training import ALONE, DDP, Net, assert_trains_as, every_stage
+from tests.support.training import ALONE, DDP, Net, assert_close, assert_trains_as, every_stage, fit
 
 pytestmark = [pytest.mark.ranks]
 
@@ -53,6 +53,18 @@ class NeverSyncing(Chunking):
 @every_stage
 def test_a_step_averages_what_no_sync_has_left(stage):
     assert_trains_as(ALONE, stage, lambda: NeverSyncing(None), settings_of(stage, 3000))
+
+
+class Resizing(Chunking):
+    def on_train_epoch_start(self):
+        self.frozen.bias.data = torch.zeros([(53,), (1, 53)][self.current_epoch], device=self.device)
+        with self.no_sync() if self.trainer.world_size > 1 else nullcontext():
+            pass
+
+
+def test_no_sync_between_a_resize_and_the_next_step():
+    actual, expected = (fit(stage, Resizing("plain")) for stage in (3, ALONE))
+    assert_close(actual, expected)
 
 
 class SharpnessAware(Chunking):

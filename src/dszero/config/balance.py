@@ -3,6 +3,7 @@
 import functools
 import heapq
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 Shape = Sequence[int]
@@ -32,6 +33,28 @@ def assign_owners(shapes: Sequence[Shape], ranks: Sequence[int], fixed: Mapping[
         load, owners[index] = heap[0]
         heapq.heapreplace(heap, (load + costs[index], owners[index]))
     return [owners[index] for index in range(len(shapes))]
+
+
+def near_holders(owners: Sequence[int], shapes: Sequence[Shape], holders: Mapping[int, int]) -> list[int]:
+    """Swaps the owners of equal shapes, so that as many as possible are the rank that has their gradient already.
+
+    `holders` maps the indices that may change to that rank. Each rank keeps its load.
+    """
+    places: defaultdict[Shape, Counter[int]] = defaultdict(Counter)
+    for index in holders:
+        places[shapes[index]][owners[index]] += 1
+    result = list(owners)
+    elsewhere = []
+    for index, rank in holders.items():
+        if places[shapes[index]][rank]:
+            places[shapes[index]][rank] -= 1
+            result[index] = rank
+        else:
+            elsewhere.append(index)
+    left = {shape: counts.elements() for shape, counts in places.items()}
+    for index in elsewhere:
+        result[index] = next(left[shapes[index]])
+    return result
 
 
 def largest_load(sizes: Sizes, ranks: int) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.config.balance import assign_owners
+from dszero.config.balance import assign_owners, near_holders
 from dszero.distributed import ranks
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.gradients import parameters_of
@@ -43,20 +43,30 @@ class Placement:
         if self.sharding.way != "tensor":
             return
         tables = whole.tables_of(optimizer).values()
-        params = [
-            param
+        splits = {
+            param: split
             for param, _, is_flat in self.groups(optimizer)
-            if not is_flat and (param in trained or any(param in table for table in tables)) and split_of(param)
-        ]
-        if self.owners.keys() != set(params):
-            by_ranks: dict[range, list[Tensor]] = {}
-            for param in params:
-                by_ranks.setdefault(_candidates(param), []).append(param)
-            owners: dict[Tensor, int] = {}
-            for candidates, some in by_ranks.items():
-                fixed = {index: self.owners[param] for index, param in enumerate(some) if param in self.owners}
-                owners.update(zip(some, assign_owners([*map(shape_of, some)], candidates, fixed), strict=True))
-            self.owners = owners
+            if not is_flat
+            and (param in trained or any(param in table for table in tables))
+            and (split := split_of(param))
+        }
+        if self.owners.keys() == splits.keys():
+            return
+        by_ranks: dict[range, list[Tensor]] = {}
+        for param in splits:
+            by_ranks.setdefault(_candidates(param), []).append(param)
+        owners: dict[Tensor, int] = {}
+        for candidates, params in by_ranks.items():
+            shapes = [shape_of(param) for param in params]
+            fixed = {index: self.owners[param] for index, param in enumerate(params) if param in self.owners}
+            holders = {
+                index: next(iter(splits[param].holders()), 0)
+                for index, param in enumerate(params)
+                if index not in fixed
+            }
+            chosen = near_holders(assign_owners(shapes, candidates, fixed), shapes, holders)
+            owners.update(zip(params, chosen, strict=True))
+        self.owners = owners
 
     def shared(self, optimizer: Optimizer) -> list[Any]:
         """Returns what the state may refer to without owning it, in an order that is the same on all ranks."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.config.resolve import bucket_size
+from dszero.distributed import ranks
 from dszero.state.masters import MasterShard
 from dszero.state.params import model_parallel
 from dszero.state.params.record import record_of, shape_of
@@ -39,6 +40,8 @@ class Stage0Layout(Layout):
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
         reduced = {param: param.grad for param in params if param.grad is not None}
+        if ranks.world_size() > 1:  # After `create_graph=True`, the graph is still that of this rank's own gradient.
+            reduced = {param: each.detach() if each.requires_grad else each for param, each in reduced.items()}
         return {param: each.reshape(-1) if self.shards[param].split else each for param, each in reduced.items()}
 
     @override

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -40,6 +41,8 @@ class _Redirected(Tensor):
     def __hash__(self) -> int:
         return id(self)
 
+    # Optimizers read these of every parameter, and a property is faster than the dispatch.
+
     @property
     def grad(self) -> Any:
         return vars(self)[_SCOPE].gradients.get(self)
@@ -47,6 +50,10 @@ class _Redirected(Tensor):
     @grad.setter
     def grad(self, value: Any) -> None:
         vars(self)[_SCOPE].gradients[self] = value
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return vars(self)[_SCOPE][self].device
 
     @property
     def data(self) -> Tensor:
