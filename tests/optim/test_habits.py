@@ -19,6 +19,7 @@ from tests.support.training import (
     hooks,
     sharded_stages,
 )
+from tests.trainer.test_optimizers import Lookahead
 
 
 class Unconditional(optim.Optimizer):
@@ -62,6 +63,10 @@ class SlowWeights(optim.Optimizer):
         return loss
 
 
+def without_a_state_dict(params):
+    return Lookahead(optim.AdamW(params, lr=0.01, eps=1e-2))
+
+
 class ExtraGradient(optim.SGD):
     def step(self, closure):
         params = self.param_groups[0]["params"]
@@ -77,7 +82,7 @@ class ExtraGradient(optim.SGD):
 
 @pytest.mark.ranks
 @sharded_stages
-@pytest.mark.parametrize("build", [Unconditional, SlowWeights, ExtraGradient])
+@pytest.mark.parametrize("build", [Unconditional, SlowWeights, ExtraGradient, without_a_state_dict])
 def test_other_habits_of_per_tensor_optimizers(stage, build):
     def make():
         model = Stack(lambda model: build(model.parameters()))

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from dszero.utils.data_assignment import WithoutStorage
-from dszero.utils.deferred import DeferredTensor
+from dszero.utils.deferred import LazyTensor
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -24,11 +23,10 @@ class Chunk:
     """Function that fills a tensor with the chunk's elements, starting at the given offset."""
 
 
-class StoredTensor(WithoutStorage):
+class StoredTensor(LazyTensor):
     """A lazy tensor from which each rank can read just its own shard. Any other use reads the full tensor."""
 
     _chunks: Sequence[Chunk]
-    _value: Tensor | None
 
     @staticmethod
     def __new__(
@@ -36,7 +34,6 @@ class StoredTensor(WithoutStorage):
     ) -> "StoredTensor":
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
         self._chunks = chunks
-        self._value = None
         return self
 
     def read_slice(self, part: slice) -> Tensor:
@@ -56,18 +53,6 @@ class StoredTensor(WithoutStorage):
     def read(self) -> Tensor:
         return self.read_slice(slice(0, self.numel())).view(self.shape)
 
-    def _kept(self) -> Tensor:
-        if self._value is None:
-            self._value = self.read()
-        return self._value
-
-    def before_becoming_data(self, target: Tensor) -> None:
-        value = self._kept()
-        with torch._C._DisableTorchDispatch():
-            self.set_(value)  # type: ignore[call-overload]
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # In-place edits, also through a view, must persist until the next read. Loading into a weight caches nothing.
@@ -85,14 +70,8 @@ class StoredTensor(WithoutStorage):
     def tolist(self) -> Any:
         return self.read().tolist()
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"StoredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.read()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.read().__reduce_ex__(protocol)
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
@@ -100,4 +79,4 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
 
 
 def in_memory(tensor: Tensor) -> Tensor:
-    return tensor.read() if isinstance(tensor, StoredTensor | DeferredTensor) else tensor
+    return tensor.read() if isinstance(tensor, LazyTensor) else tensor

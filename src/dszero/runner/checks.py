@@ -62,7 +62,7 @@ def layout_problems(module: torch.nn.Module, settings: Settings) -> Iterator[str
 
 def optimizer_problems(view: ShardView, settings: Settings) -> Iterator[str]:
     setting = settings.optimizer_sharding
-    for optimizer in view.optimizers if settings.shards_state else ():
+    for optimizer in view.optimizers:
         if cause := why_wrong(optimizer, setting):
             yield f"optimizer_sharding={setting!r}: {type(optimizer).__name__} {cause}. Remove the setting."
 

@@ -1,4 +1,4 @@
-"""A tensor whose values are loaded only by a rank that uses them."""
+"""Tensors whose values are loaded only by a rank that uses them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,26 +13,18 @@ aten = torch.ops.aten
 _COPIES = {aten._to_copy, aten.clone, aten.detach}
 
 
-class DeferredTensor(WithoutStorage):
-    """Stays unloaded through the copies and casts of an optimizer's `load_state_dict`. Any other op loads it."""
+class LazyTensor(WithoutStorage):
+    """Reads its values for each use, and keeps them once they may be edited."""
 
-    _load: Callable[[], Tensor]
-    _value: Tensor | None
-
-    @staticmethod
-    def __new__(
-        cls: type["DeferredTensor"], load: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: Any
-    ) -> "DeferredTensor":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self._load = load
-        self._value = None
-        return self
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _value: Tensor | None = None
 
     def read(self) -> Tensor:
-        return self._load() if self._value is None else self._value
+        raise NotImplementedError
 
     def _kept(self) -> Tensor:
-        self._value = self.read()
+        if self._value is None:
+            self._value = self.read()
         return self._value
 
     def before_becoming_data(self, target: Tensor) -> None:
@@ -40,7 +32,28 @@ class DeferredTensor(WithoutStorage):
         with torch._C._DisableTorchDispatch():
             self.set_(value)  # type: ignore[call-overload]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
+
+class DeferredTensor(LazyTensor):
+    """Stays unloaded through the copies and casts of an optimizer's `load_state_dict`. Any other op loads it."""
+
+    _load: Callable[[], Tensor]
+
+    @staticmethod
+    def __new__(
+        cls: type["DeferredTensor"], load: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype, device: Any
+    ) -> "DeferredTensor":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self._load = load
+        return self
+
+    def read(self) -> Tensor:
+        return self._load() if self._value is None else self._value
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -51,11 +64,5 @@ class DeferredTensor(WithoutStorage):
             return cls(lambda: source._load().to(device, dtype), source.shape, dtype, device)
         return func(*tree_map_only(cls, cls._kept, args), **tree_map_only(cls, cls._kept, kwargs))
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"DeferredTensor(shape={tuple(self.shape)}, dtype={self.dtype})"
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.read().__reduce_ex__(protocol)

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -48,7 +48,8 @@ def step_by_owner(
     result = (Optimizer.profile_hook_step(update) if has_hooks else update)(stepped, closure=closure, **kwargs)
     if not sharding.has_buckets and optimizer not in _checked:  # Better now than at the first checkpoint.
         _checked.add(optimizer)
-        require_equal_outside_owners(optimizer, optimizer.state_dict())
+        with suppress(AttributeError, NotImplementedError):  # A wrapper that is never saved needs no state dict.
+            require_equal_outside_owners(optimizer, optimizer.state_dict())
     engine.view.readable.difference_update(parameters_of(optimizer))
     return result
 

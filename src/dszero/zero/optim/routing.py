@@ -19,6 +19,7 @@ from dszero.zero.optim.switching import SWITCHES, switch
 
 _ROUTED = "routed_by_dszero"
 _stepping: list[Optimizer] = []
+"""The optimizers whose step is running, and so already serves those that they wrap."""
 
 
 def attach_optimizers(view: ShardView, optimizers: Sequence[Optimizer]) -> None:
@@ -53,15 +54,15 @@ def _route_step(optimizer: Optimizer, outer: Optimizer) -> None:
         if engine is None or not engine.shards or (self is not outer and outer in _stepping):
             return original(closure=closure, **kwargs) if closure else original(**kwargs)
         way = engine.view.sharding_of(outer).way
-        if way == "tensor" and not any(shard.split for shard in engine.shards.values()):
+        if way == "tensor" and not any(shard.split for shard in engine.shards.values()):  # Stage 0 has no owners.
             way = "replicated"
         _stepping.append(outer)
         try:
             if way == "tensor":
                 return step_by_owner(engine, outer, self, original, closure, kwargs)
-            return (step_elementwise if way == "elementwise" else step_replicated)(
-                engine, outer, original, closure, kwargs
-            )
+            if way == "elementwise":
+                return step_elementwise(engine, outer, original, closure, kwargs)
+            return step_replicated(engine, outer, original, closure, kwargs)
         finally:
             _stepping.pop()
 
