@@ -84,6 +84,7 @@ def scheduled(build):
 
 
 BUILDS = {"known": (factored, SMALL_BUCKETS), "declared": (own, BY_TENSOR)}
+on_2_and_4_ranks = pytest.mark.parametrize("count", [pytest.param(n, marks=pytest.mark.ranks(n)) for n in (2, 4)])
 both_kinds = pytest.mark.parametrize("kind", BUILDS)
 
 
@@ -99,17 +100,13 @@ def test_accumulation_clipping_and_a_scheduler(stage, kind):
     assert sum("is sharded by tensor" in line for line in lines) == (stage > 0 and dist.get_rank() == 0)
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@on_2_and_4_ranks
 @sharded_stages
-def test_muon_state_is_balanced(count, stage, on_ranks):
-    assert max(on_ranks(count, muon_share, stage)) <= 1.3 / count
-
-
-def muon_share(stage):
+def test_muon_state_is_balanced(count, stage):
     model = fit(stage, Stack(NAMED["Muon"][1], depth=7), max_epochs=1)
     state = model.trainer.optimizers[0].state
     held = sum(dszero.tensors.held(state[param]["momentum_buffer"]).numel() for param in model.matrices())
-    return held / sum(param.numel() for param in model.matrices())
+    assert 0 < held <= 1.3 / count * sum(param.numel() for param in model.matrices())
 
 
 @pytest.mark.ranks(2)
@@ -180,14 +177,10 @@ def test_unfreezing_adds_owners(stage, kind):
 
 
 @needs_a_device_a_rank
-@pytest.mark.parametrize("count", [2, 4])
+@on_2_and_4_ranks
 @pytest.mark.parametrize("stage", [0, 1])
 @both_kinds
-def test_a_pipeline(count, stage, kind, on_ranks):
-    on_ranks(count, in_a_pipeline, stage, kind)
-
-
-def in_a_pipeline(stage, kind):
+def test_a_pipeline(count, stage, kind):
     build, settings = (Normalised, BY_TENSOR) if kind == "declared" else (optim.Adafactor, None)
     assert_trains_as_one_device(piped(stage=stage), lambda: Optimized(build), settings)
 
@@ -197,13 +190,9 @@ class Declared(Decoder):
         return Normalised(self.parameters())
 
 
-@pytest.mark.parametrize("count", [2, 4])
+@on_2_and_4_ranks
 @pytest.mark.parametrize(("axis", "stage"), [("tensor", 0), ("tensor", 2), ("tensor", 3), ("expert", 1), ("expert", 3)])
-def test_an_owner_sees_whole_matrices_of_divided_layers(count, axis, stage, on_ranks):
-    on_ranks(count, with_divided_layers, axis, stage)
-
-
-def with_divided_layers(axis, stage):
+def test_an_owner_sees_whole_matrices_of_divided_layers(count, axis, stage):
     def make():
         return parallel.mixtral(Declared) if axis == "expert" else Declared(tiny("llama"))
 

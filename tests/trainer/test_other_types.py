@@ -1,5 +1,7 @@
 """Parameters that DeepSpeed's buffers cannot hold: float64, complex, and several types in one model."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,8 +64,10 @@ def test_a_layer_of_another_type(stage, dtype, window):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_with_an_optimizer_that_steps_whole_tensors(stage):
-    assert_trains_as(DDP, stage, lambda: WithLayer(torch.float64, torch.optim.Adafactor), settings_of(stage))
+@pytest.mark.parametrize("eps", [None, 1e-6], ids=["replicated", "by owner"])
+def test_with_an_optimizer_that_steps_whole_tensors(stage, eps):
+    optimizer = functools.partial(torch.optim.Adafactor, eps=(eps, 1e-3))
+    assert_trains_as(DDP, stage, lambda: WithLayer(torch.float64, optimizer), settings_of(stage))
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dszero.utils.dtypes import master_dtype
+
 Group = dict[str, Any]
 Way = Literal["elementwise", "tensor", "replicated"]
 Slots = Callable[[Group, Sequence[int]], float]
@@ -30,6 +32,12 @@ def _preconditioners(shape: Sequence[int], limit: float = math.inf) -> float:
 
 def _soap(group: Group, shape: Sequence[int]) -> float:
     return 2 + 2 * _preconditioners(shape, group["max_precondition_dim"]) * (len(shape) > 1)
+
+
+def _has_eps_of_mixed_dtypes(optimizer: Any) -> bool:
+    """torch's Adafactor takes its default `eps` from the dtype of a group's first parameter that has a gradient."""
+    groups = (group for group in optimizer.param_groups if group["eps"][0] is None)
+    return any(len({master_dtype(param.dtype) for param in group["params"]}) > 1 for group in groups)
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,7 @@ KNOWN: dict[str, Known] = {
     **_all("torch", "Adam AdamW", Known("elementwise", lambda group, _: 2 + group["amsgrad"])),
     "torch.RMSprop": Known("elementwise", lambda group, _: 1 + (group["momentum"] > 0) + group["centered"]),
     "torch.SGD": Known("elementwise", lambda group, _: group["momentum"] != 0),
-    "torch.Adafactor": Known("tensor", lambda _, shape: _factors(shape)),
+    "torch.Adafactor": Known("tensor", lambda _, shape: _factors(shape), _has_eps_of_mixed_dtypes),
     "torch.SparseAdam": Known("tensor"),
     "torch.Muon": Known("tensor", _times(1)),
     "torch.LBFGS": Known("replicated", lambda group, _: 2 + 2 * group["history_size"]),
