@@ -1,6 +1,7 @@
 """The promise: the results of DDP."""
 
 import itertools
+import logging
 
 import lightning as L
 import pytest
@@ -21,6 +22,7 @@ from tests.support.training import (
     dataset,
     every_stage,
     fit,
+    hooks,
 )
 
 pytestmark = [pytest.mark.ranks]
@@ -253,3 +255,17 @@ ENGINE_SETTINGS = [
 def test_engine_settings_leave_the_result_alone(stage, config):
     flags = {"batches": 6, "accumulate_grad_batches": 2, "validate": True}
     assert_trains_as(DDP, stage, WithBranch, {"deepspeed": config}, **flags)
+
+
+def test_the_engines_log_settings_end_with_the_run():
+    import deepspeed
+
+    def state():
+        logger = deepspeed.utils.logger
+        return deepspeed.comm.comm.comms_logger.enabled, logger.level, [each.level for each in logger.handlers]
+
+    before, during = state(), []
+    settings = {"deepspeed": {"comms_logger": {"enabled": True}, "log_level": "ERROR"}}
+    fit(2, Net(), settings, callbacks=[hooks(on_train_start=lambda *_: during.append(state()))])
+    assert during[0][:2] == (True, logging.ERROR)
+    assert state() == before

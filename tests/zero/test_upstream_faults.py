@@ -241,6 +241,15 @@ def it_clones_the_world_group():
     return bare(1)[0].data_parallel_group is not dist.group.WORLD
 
 
+@fault("logging_only_while_running")
+def its_comms_logger_outlasts_the_engine():
+    import deepspeed
+
+    with replaced(logger := deepspeed.comm.comm.comms_logger, "enabled", False):
+        bare(1, comms_logger={"enabled": True})[0].destroy()
+        return logger.enabled
+
+
 @fault("gloo_collectives")
 def it_uses_torchs_all_gather_on_any_backend():
     import deepspeed

@@ -39,7 +39,7 @@ def building_sharded(
         plan.shard(synchronize)
         if settings.gathers_weights and dims.tp == 1:
             config = resolve(settings, Facts(ranks=dims.world_size, training=False))
-            with runtime.starting(device, config) as deepspeed, runtime.running(deepspeed, device):
+            with runtime.starting(device, config) as deepspeed, runtime.running(deepspeed, device, config):
                 stage3.partition(deepspeed, module, config, dims, device, synchronize)
     construction.finish()
 

@@ -65,7 +65,7 @@ def initialize(
     proxy = ProxyOptimizer(own) if own else None
 
     with runtime.starting(device, config) as deepspeed, unfrozen(own), ExitStack() as starting:
-        scope.enter_context(runtime.running(deepspeed, device))
+        scope.enter_context(runtime.running(deepspeed, device, config))
         scope.enter_context(experts.own_expert_groups(deepspeed, root, dims))
         starting.enter_context(
             experts.no_search_for_moe_layers(deepspeed, stage < 3 and any(map(experts.is_expert, own)))

@@ -64,11 +64,12 @@ def connect(device: torch.device) -> None:
 
 
 @reversible
-def running(deepspeed: Any, device: torch.device) -> Changes:
+def running(deepspeed: Any, device: torch.device, config: dict[str, Any]) -> Changes:
     """Applies the process-wide patches that last as long as an engine."""
     yield startup.own_process_groups(deepspeed)
     yield startup.device_index_at_stage_3(deepspeed, device)
     yield startup.gloo_collectives(deepspeed)
+    yield startup.logging_only_while_running(deepspeed, config)
 
 
 def forget_job() -> None:

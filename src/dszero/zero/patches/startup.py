@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from dszero.distributed import gloo
-from dszero.utils.patching import Changes, all_replaced, do_nothing, replaced, replaced_item
+from dszero.utils.patching import Changes, all_replaced, do_nothing, on_exit, replaced, replaced_item
 from dszero.zero.patches.registry import patch
 
 
@@ -49,6 +49,16 @@ def no_cast_of_frozen_weights(deepspeed: Any) -> Changes:
 def own_process_groups(deepspeed: Any) -> Changes:
     """DeepSpeed clones the world group without the job's timeout, and leaks an engine's `mpu` to the next engine."""
     yield all_replaced(deepspeed.utils.groups, _WORLD_GROUP=dist.group.WORLD, mpu=None)
+
+
+@patch
+def logging_only_while_running(deepspeed: Any, config: dict[str, Any]) -> Changes:
+    """An engine's log settings outlast it. Its `comms_logger` would go on waiting for each collective of later runs."""
+    if config.get("comms_logger", {}).get("enabled"):
+        yield on_exit(setattr, deepspeed.comm.comm.comms_logger, "enabled", False)
+    logger = deepspeed.utils.logger
+    for each in (logger, *logger.handlers) if "log_level" in config else ():
+        yield on_exit(each.setLevel, each.level)
 
 
 @patch
