@@ -185,6 +185,21 @@ def test_a_pipeline(count, stage, kind):
     assert_trains_as_one_device(piped(stage=stage), lambda: Optimized(build), settings)
 
 
+@needs_a_device_a_rank
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("stage", [0, 1])
+@pytest.mark.parametrize("build", [optim.Adafactor, optim.SGD])
+def test_a_pipeline_steps_weights_that_were_given_new_storage(stage, build):
+    def shrink(_, module, *__):
+        for param in module.parameters():
+            param.data = param.data * 0.9
+
+    def callbacks():
+        return [hooks(on_train_batch_end=shrink)]
+
+    assert_trains_as_one_device(piped(stage=stage), lambda: Optimized(build), callbacks=callbacks)
+
+
 class Declared(Decoder):
     def configure_optimizers(self):
         return Normalised(self.parameters())

@@ -80,7 +80,8 @@ class PipelineLayout(Layout):
         self.inner.follow_edits()
         for param, own in self.inner.shards.items():
             if own.master is param and param in self.shards:  # `p.data = ...` may have given it other storage.
-                self.shards[param] = self._shard(param, pipeline_stage.sharded_weight(param).split)
+                param.data = param.data.contiguous()
+                self.shards[param].master.data = param.data.view(-1)
 
     @override
     def step(self, state_of: StateOf) -> None:
