@@ -96,9 +96,11 @@ def compiled(ranks, size, stage, folder):
 
 def optimizer(ranks, size, stage, _):
     for name in ("Muon", "AdamW"):
-        ours, ddp = np.array(ranks.run(optimizers.costs, size, stage, name)).max(0)
-        yield f"{name}: step / DDP's", ours[0] / ddp[0], 0.85 if name == "Muon" else None
-        yield f"{name}: a rank's state / DDP's", ours[1] / ddp[1], 1.3 / ranks.count
+        ratios, ours, ddp = zip(*ranks.run(optimizers.costs, size, stage, name), strict=True)
+        low, middle, high = np.percentile(ratios[0], [25, 50, 75])
+        yield f"{name}: step / DDP's", middle, 0.85 if name == "Muon" else None
+        yield f"{name}: half the interquartile range of that", (high - low) / 2, None
+        yield f"{name}: a rank's state / DDP's", max(ours) / max(ddp), 1.3 / ranks.count
 
 
 def plan(ranks, size, stage, _):

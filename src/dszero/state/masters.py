@@ -1,6 +1,7 @@
 """The fp32 master weights that the optimizer steps."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,10 @@ class MasterShard:
     def wrap(self, local: Tensor) -> Tensor:
         """Wraps this rank's shard in a tensor of the parameter's full shape."""
         return local if self.split is None else ShardedTensor(local, self.split, self.shape)
+
+    def wrap_state(self, value: Any) -> Any:
+        """Wraps an entry of the optimizer's state, if it has a value for each element of the shard."""
+        return self.wrap(value) if isinstance(value, Tensor) and value.shape == self.master.shape else value
 
 
 def merge_edits(master: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:

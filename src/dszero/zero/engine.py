@@ -300,6 +300,10 @@ class Engine:
         if are_gradients_final:
             self.arrivals.require_no_strays()
 
+    def require_sharded(self, params: Iterable[Tensor]) -> None:
+        if any(map(owners.is_gathered, params)):
+            raise ShardError("An optimizer cannot step inside `dszero.gathered`. Leave the block first.")
+
     @torch.no_grad()
     @runs_unguarded
     def step(self, optimizer: Optimizer, update: Callable[[Sequence[Tensor]], None] = do_nothing) -> None:

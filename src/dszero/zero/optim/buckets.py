@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dszero.distributed import ranks
+from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.params import owners as storage
 from dszero.state.sharded_tensor import from_chunks, to_chunks
 from dszero.state.sparse import to_sparse
@@ -56,19 +57,25 @@ class Bucket:
         self._masters = {p: stored[p] if engine.shards[p].master is p else engine.shards[p].master for p in params}
         self._weights: dict[Tensor, Tensor] = {}
         self._gradients: dict[Tensor, Tensor] = {}
+        self._moved = {p for p in params if p in owners and not _is_held_by(engine.shards[p].split, owners[p])}
         for param, master in self._masters.items():
             gradient = gradients[param].to(master) if param in gradients else None
-            if param not in owners:
+            if param in self._moved:
+                self._bring(param, stored[param], gradient)
+            elif owners.get(param, ranks.rank()) == ranks.rank():
                 self._weights[param] = master.detach()
-                self._gradients |= {} if gradient is None else {param: gradient}
-                continue
-            if storage.owner_of(param) or stored[param].dtype != master.dtype:
-                self._gather(param, master, self._weights)
-            elif owners[param] == ranks.rank():  # Every rank has this weight in full precision.
-                self._weights[param] = stored[param].to(engine.state_device, copy=True).reshape(-1)
-            if gradient is not None:
-                self._gather(param, gradient.contiguous(), self._gradients)
+                if gradient is not None:  # The engine reuses its memory, and an owner may keep it as state.
+                    self._gradients[param] = gradient.clone() if param in owners else gradient
         self._exchange.start()
+
+    def _bring(self, param: Tensor, stored: Tensor, gradient: Tensor | None) -> None:
+        master = self._masters[param]
+        if storage.owner_of(param) or stored.dtype != master.dtype:
+            self._gather(param, master, self._weights)
+        elif self._owners[param] == ranks.rank():  # Every rank has this weight in full precision.
+            self._weights[param] = stored.to(self._engine.state_device, copy=True).reshape(-1)
+        if gradient is not None:
+            self._gather(param, gradient.contiguous(), self._gradients)
 
     def _gather(self, param: Tensor, own: Tensor, wholes: dict[Tensor, Tensor]) -> None:
         shard = self._engine.shards[param]
@@ -102,9 +109,14 @@ class Bucket:
         exchange = Exchange(self._engine.device)
         for param, master in self._masters.items():
             weight = self._weights.pop(param, None)
-            if param in self._owners and (split := self._engine.shards[param].split):
+            if param in self._moved and (split := self._engine.shards[param].split):
                 whole = None if weight is None else to_chunks(weight.to(master.dtype), split)
                 exchange.scatter(whole, split, self._owners[param], master)
             elif weight is not None and weight.data_ptr() != master.data_ptr():
-                master.copy_(weight)
+                master.copy_(weight.reshape(master.shape))
         return exchange.start()
+
+
+def _is_held_by(split: FlatShardSpec | None, rank: int) -> bool:
+    """Whether `rank` alone has the whole tensor, so that it steps its master in place and no rank waits for it."""
+    return split is not None and split.holders() == range(rank, rank + 1)

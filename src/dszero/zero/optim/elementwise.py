@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dszero.errors import ShardError
 from dszero.state.gradients import parameters_of, set_gradient
 from dszero.state.optim.flat import State, is_placed, place_state
-from dszero.state.params import owners
 from dszero.state.params.record import ATTRIBUTE
 from dszero.state.sharded_tensor import local
 from dszero.zero.engine import Engine
@@ -65,8 +63,7 @@ def _update(engine: Engine, optimizer: Optimizer, kwargs: dict[str, Any]) -> dic
             gradients[param] = engine.shard_of(param, param.grad)
             hidden[param] = param.grad if engine.view.all_gathers_gradients else shard.wrap(gradients[param])
             set_gradient(param, None)
-    if any(map(owners.is_gathered, gradients)):
-        raise ShardError("An optimizer cannot step inside `dszero.gathered`. Leave the block first.")
+    engine.require_sharded(gradients)
     group_of = {param: index for index, group in enumerate(optimizer.param_groups) for param in group["params"]}
 
     def update(due: Sequence[Tensor]) -> None:
@@ -127,8 +124,7 @@ def _step_masters(
                 shard.master.copy_(stand_in)
             for key, value in state[stand_in].items():
                 if value is not local(optimizer.state[param].get(key, ...)):
-                    by_element = isinstance(value, Tensor) and value.shape == shard.master.shape
-                    optimizer.state[param][key] = shard.wrap(value) if by_element else value
+                    optimizer.state[param][key] = shard.wrap_state(value)
 
 
 def _run_kernel(

@@ -15,7 +15,6 @@ from dszero.state.gather_on_use import GatheredOnUse
 from dszero.state.gradients import parameters_of
 from dszero.state.optim import agreement, whole
 from dszero.state.optim.mirror import Mirror
-from dszero.state.params import owners as storage
 from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import local
 from dszero.state.sparse import take_used_rows
@@ -50,8 +49,7 @@ class OwnerStep:
         self.others = [param for param in params if param not in engine.shards]
         with unguarded():
             self.gradients = {p: engine.shard_of(p, p.grad) for p in self.trained if p.grad is not None}
-        if any(map(storage.is_gathered, self.trained)):
-            raise ShardError("An optimizer cannot step inside `dszero.gathered`. Leave the block first.")
+        engine.require_sharded(self.trained)
         self._rows = take_used_rows(engine.view, self.gradients)
         self._engine = engine
         self._optimizer = optimizer
@@ -134,11 +132,8 @@ class OwnerStep:
             self._own, lambda each: each if id(each) in kept or whole.is_on(each, ranks.rank()) else whole.owned(each)
         )
         for param in self._flat:
-            shard = self._engine.shards[param]
             state = self._optimizer.state.get(param, {})
-            state |= {
-                k: shard.wrap(v) for k, v in state.items() if isinstance(v, Tensor) and v.shape == shard.master.shape
-            }
+            state |= {key: self._engine.shards[param].wrap_state(value) for key, value in state.items()}
 
     def _swap(self, params: list[Tensor], change: Callable[[Tensor], Tensor]) -> None:
         for table in whole.tables_of(self._optimizer).values():
