@@ -42,3 +42,7 @@ def test_owners_move_to_holders_as_far_as_their_loads_allow(rows):
     before, after, wanted = (Counter(zip(shapes, ranks, strict=True)) for ranks in (owners, moved, holders))
     assert after == before
     assert sum(map(operator.eq, moved, holders)) == (before & wanted).total()
+
+
+def test_a_matrix_and_its_transpose_swap_owners():
+    assert near_holders([0, 1, 0, 1], [(2, 8), (8, 2)] * 2, {0: 0, 1: 0, 2: 1, 3: 1}) == [0, 0, 1, 1]

@@ -36,24 +36,25 @@ def assign_owners(shapes: Sequence[Shape], ranks: Sequence[int], fixed: Mapping[
 
 
 def near_holders(owners: Sequence[int], shapes: Sequence[Shape], holders: Mapping[int, int]) -> list[int]:
-    """Swaps the owners of equal shapes, so that as many as possible are the rank that has their gradient already.
+    """Swaps the owners of equally costly shapes, so that as many as possible are the rank that has their gradient.
 
     `holders` maps the indices that may change to that rank. Each rank keeps its load.
     """
-    places: defaultdict[Shape, Counter[int]] = defaultdict(Counter)
+    costs = [(math.prod(shape), _product_flops(shape)) for shape in shapes]
+    places: defaultdict[tuple[int, int], Counter[int]] = defaultdict(Counter)
     for index in holders:
-        places[shapes[index]][owners[index]] += 1
+        places[costs[index]][owners[index]] += 1
     result = list(owners)
     elsewhere = []
     for index, rank in holders.items():
-        if places[shapes[index]][rank]:
-            places[shapes[index]][rank] -= 1
+        if places[costs[index]][rank]:
+            places[costs[index]][rank] -= 1
             result[index] = rank
         else:
             elsewhere.append(index)
-    left = {shape: counts.elements() for shape, counts in places.items()}
+    left = {cost: counts.elements() for cost, counts in places.items()}
     for index in elsewhere:
-        result[index] = next(left[shapes[index]])
+        result[index] = next(left[costs[index]])
     return result
 
 
