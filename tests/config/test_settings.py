@@ -120,13 +120,22 @@ def test_auto_values_come_from_the_run():
     config = {**dict.fromkeys(keys, "auto"), "bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}}
     settings = parse_settings({"deepspeed": {**config, "zero_optimization": {"reduce_bucket_size": "auto"}}})
     facts = Facts(
-        ranks=3, batch_size=5, accumulation=2, precision="bf16-true", dtype="bf16", parameters=2**25, clip_value=1
+        ranks=3, batch_size=5, accumulation=2, precision="bf16-true", dtype="bf16", parameters=2**27, clip_value=1
     )
     resolved = resolve(settings, facts)
     assert list(conflicts(settings, facts)) == []
     assert [resolved[key] for key in keys] == [30, 5, 2, 0]
     assert (resolved["bf16"]["enabled"], resolved["fp16"]["enabled"]) == (True, False)
-    assert resolved["zero_optimization"]["reduce_bucket_size"] == 2**20
+    assert resolved["zero_optimization"]["reduce_bucket_size"] == 2**22
+
+
+@pytest.mark.parametrize(
+    ("parameters", "stage", "elements"),
+    [(1000, 2, 2**16), (2**23, 2, 2**20), (2**23, 3, 2**18), (2**25, 2, 2**21), (2**40, 2, 2**26)],
+)
+def test_buckets_follow_the_model(parameters, stage, elements):
+    resolved = resolve(parse_settings({"stage": stage}), Facts(ranks=2, parameters=parameters))
+    assert resolved["zero_optimization"]["reduce_bucket_size"] == elements
 
 
 @pytest.mark.parametrize(("section", "precision"), [("bf16", "bf16-true"), ("fp16", "16-true")])

@@ -162,7 +162,9 @@ def estimate(profile: Profile, choice: Choice, machine: Machine) -> Estimate:
         state, activations = _of_the_largest_stage(profile, activations, choice.stages)
     groups = [(state - profile.experts, dp_ranks), (profile.experts, max(dp_ranks // profile.parallel.expert, 1))]
     held, sharded = (_on_a_rank(groups, stage) for stage in (choice.stage, 2))
-    surplus, stepped = _of_the_fullest_owner(profile, dp_ranks * choice.stages) if choice.stage else (0, 0)
+    surplus, stepped = (
+        _of_the_fullest_owner(profile, choice.stage, dp_ranks * choice.stages) if choice.stage else (0, 0)
+    )
     held += StateBytes(0, 0, surplus)
     places = held.by_place(choice.optimizer, choice.parameters)
     here = places["device"]
@@ -212,7 +214,7 @@ def _on_a_rank(groups: list[tuple[StateBytes, int]], stage: int) -> StateBytes:
     return sum((state.on_a_rank(stage, ranks) for state, ranks in groups), StateBytes(0, 0, 0))
 
 
-def _of_the_fullest_owner(profile: Profile, ranks: int) -> tuple[int, int]:
+def _of_the_fullest_owner(profile: Profile, stage: int, ranks: int) -> tuple[int, int]:
     """Returns the bytes of state that it has above an even share, and those of the whole tensors in its step."""
     if not profile.owned:
         return 0, 0
@@ -222,7 +224,7 @@ def _of_the_fullest_owner(profile: Profile, ranks: int) -> tuple[int, int]:
         return surplus, 6 * 4 * largest_load(elements, ranks)
     largest = max(size for _, size in elements) * profile.parallel.tensor
     # One bucket's weights and gradients are stepped, while the next arrives and the weights of the last return.
-    return surplus, _IN_FLIGHT * 4 * max(largest, bucket_size(profile.parameters) // ranks)
+    return surplus, _IN_FLIGHT * 4 * max(largest, bucket_size(profile.parameters, stage) // ranks)
 
 
 def _element_size(profile: Profile) -> int:
@@ -241,7 +243,7 @@ def _of_the_largest_stage(profile: Profile, whole: Activations, stages: int) -> 
 
 def _buffers(profile: Profile, choice: Choice, state: StateBytes, machine: Machine) -> int:
     """Returns the bytes of the module's buffers, the reduce buckets and, at stage 3, the gathered weights."""
-    bucket = bucket_size(profile.parameters + profile.elsewhere)
+    bucket = bucket_size(profile.parameters + profile.elsewhere, choice.stage)
     elements = (bucket + max(bucket, profile.largest)) * bool(state.gradients)
     if choice.stage == 3:
         copies = 1 if machine.is_host_the_device else 3  # A GPU has a flat gather buffer, a copy and a prefetch.

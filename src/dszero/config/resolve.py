@@ -144,13 +144,17 @@ def _set_offload(config: dict[str, Any], settings: Settings, facts: Facts) -> No
         zero.pop("compute_grad_norm", None)
 
 
-def bucket_size(parameters: int) -> int:
-    """Scales the bucket to the model. DeepSpeed's defaults would exceed the weights of a small model."""
-    return min(max(parameters // 32, 2**16), 2**26) // 2 * 2
+def bucket_size(parameters: int, stage: int) -> int:
+    """Scales the bucket to the model. DeepSpeed's defaults would exceed the weights of a small model.
+
+    Latency dominates a collective of a few MiB. Stage 3 accepts that, as its bucket also bounds the gathered weights.
+    """
+    least = min(parameters // 8, 2**21) if stage < 3 else 0
+    return min(max(parameters // 32, least, 2**16), 2**26) // 2 * 2
 
 
 def _zero_defaults(stage: int, parameters: int) -> dict[str, Any]:
-    bucket = bucket_size(parameters)
+    bucket = bucket_size(parameters, stage)
     zero: dict[str, Any] = {"stage": stage}
     if stage in (1, 2):
         zero.update(reduce_bucket_size=bucket, allgather_bucket_size=bucket, compute_grad_norm=False)
@@ -172,7 +176,7 @@ def _device_defaults(stage: int, settings: Settings, facts: Facts) -> dict[str, 
     if facts.device == "cpu":  # On CPU a copy costs as much as the transfer, and extra collectives are cheap.
         return {"stage3_allgather_sequential": True, "contiguous_gradients": False} if stage == 3 else {}
     if stage == 3:  # Stage 3 overlaps by default, and prefetches only while fewer elements than this are gathered.
-        return {"stage3_max_live_parameters": facts.largest + 2 * bucket_size(facts.parameters)}
+        return {"stage3_max_live_parameters": facts.largest + 2 * bucket_size(facts.parameters, stage)}
     # Stage 1 reduces only once per optimizer step, so it does not overlap.
     overlaps = stage == 2 and facts.ranks * facts.sequence > 1 and not settings.is_offloaded
     return {"overlap_comm": True} if overlaps else {}

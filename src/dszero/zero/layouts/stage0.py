@@ -21,7 +21,7 @@ class Stage0Layout(Layout):
 
     def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
         super().__init__(engine, params)
-        bucket = bucket_size(sum(param.numel() for param in params))
+        bucket = bucket_size(sum(param.numel() for param in params), stage=0)
         self.patches.enter_context(reduction.external_backward_at_stage_0(engine))
         self.patches.enter_context(reduction.small_buckets_at_stage_0(engine, bucket))
         for param in params:
