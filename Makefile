@@ -12,13 +12,14 @@ SHORT_SUITE := --cases=quick -k 'not weight_averaging and not pipeline' \
 	-W ignore::FutureWarning -W ignore::DeprecationWarning -W ignore:TypedStorage \
 	tests/fabric tests/checkpoint/test_resume.py tests/launch/test_signals.py \
 	$(addprefix tests/trainer/test_,gather_on_use.py parity.py precision.py pytorch_lightning.py)
+MESH_TESTS := tests/parallel/test_meshes.py tests/parallel/test_hybrid.py tests/pipeline/test_interleaved.py
 
 # Without bytecode, each process of a test would compile its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 # Beside DeepSpeed's built ops. Inductor's default lies in /tmp.
 export TORCHINDUCTOR_CACHE_DIR ?= $(HOME)/.cache/torchinductor
 
-.PHONY: run test test-more test-slow test-cuda test-oldest test-oldest-torch test-projects test-all lint bench gpu-kit
+.PHONY: run test test-more test-slow test-cuda test-cuda-meshes test-oldest test-oldest-torch test-projects test-all lint bench gpu-kit
 
 run: $(READY)
 	$(BIN)/dszero train $(ARGS)
@@ -35,6 +36,9 @@ test-slow: $(READY)
 test-cuda: $(READY)
 	$(PYTEST) --simulate-cuda --cases=quick -m 'ranks and not compiles and not real_device' $(ARGS)
 
+test-cuda-meshes: $(READY)
+	$(PYTEST) --simulate-cuda -m 'ranks and not compiles and not real_device and not slow' $(MESH_TESTS) $(ARGS)
+
 test-oldest: $(VENV)/oldest
 	PYTHONPATH=$(abspath $<) $(PYTEST) $(SHORT_SUITE) $(ARGS)
 
@@ -47,7 +51,7 @@ test-projects: .venv-projects/.installed
 
 test-all: $(READY)
 	$(PYTEST) $(ARGS)
-	$(MAKE) test-cuda test-oldest test-oldest-torch test-projects
+	$(MAKE) test-cuda test-cuda-meshes test-oldest test-oldest-torch test-projects
 
 lint: $(READY)
 	$(BIN)/ruff check

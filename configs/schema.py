@@ -29,7 +29,13 @@ class PipelineConfig:
     """Number of micro-batches per batch. The default is four per stage, or one per sample for a smaller batch."""
 
     partition: Any = "parameters"
-    """Stage boundaries: `parameters`, `uniform`, or the index of the first layer of each stage after the first."""
+    """Boundaries: `parameters`, `uniform`, or the index of the first layer of each stage, or chunk, after the first."""
+
+    schedule: str = "1f1b"
+    """`1f1b`, or `interleaved`, which gives each stage several chunks of the model for a smaller bubble."""
+
+    chunks: int | None = None
+    """Number of chunks on each stage of an interleaved pipeline. The default is 2."""
 
 
 @dataclass(kw_only=True)
@@ -43,6 +49,9 @@ class ParallelConfig:
     """Expert-parallel size: the number of ranks that the experts of each mixture-of-experts layer are spread over."""
     sequence: int = 1
     """Sequence-parallel size: the number of ranks that a Hugging Face decoder's sequences are split across."""
+
+    shard: int | str | None = None
+    """Hybrid sharding: the number of data-parallel ranks that share one copy of the state, or `node`."""
 
 
 @dataclass(kw_only=True)
@@ -78,6 +87,20 @@ class OffloadConfig:
 
 
 @dataclass(kw_only=True)
+class ClusterConfig:
+    """The speeds of the cluster. With any of them, `stage="auto"` also chooses the mesh."""
+
+    intra_node_bandwidth: Any = None
+    """What a device can send to the others of its node: bytes a second, or text such as "300GB/s"."""
+
+    inter_node_bandwidth: Any = None
+    """What a whole node can send to other nodes: bytes a second, or text such as "800Gbit/s"."""
+
+    flops: float | None = None
+    """Floating-point operations a second that a device sustains in training."""
+
+
+@dataclass(kw_only=True)
 class StrategyConfig:
     """The arguments of `DSZeroStrategy`, as Hydra instantiates it."""
 
@@ -94,6 +117,8 @@ class StrategyConfig:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
     compile: CompileConfig = field(default_factory=CompileConfig)
+
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
 
     activation_checkpointing: Any = False
     """Which modules recompute their activations in the backward: the repeated blocks (True), or the named classes."""

@@ -21,6 +21,9 @@ def _pool(count, test):
     simulates = bool(test.config.getoption("simulate_cuda") or test.get_closest_marker("simulated_cuda"))
     if simulates and torch.cuda.device_count():
         pytest.skip("This machine has a true GPU.")
+    for (size, _), other in _pools.items():  # Each idle rank holds half a gigabyte.
+        if size > 4 and size != count:
+            other.stop()
     pool = _pools.setdefault((count, simulates), Ranks(count, simulates_cuda=simulates))
     pool.seconds = SECONDS_TO_BUILD if _may_build(test) else SECONDS_A_CALL
     return pool

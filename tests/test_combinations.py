@@ -11,14 +11,27 @@ from tests.support.training import DDP, assert_close, assert_trains_as, hooks
 from tests.test_docs import is_accepted, table
 
 
-def allowed():
+def cells():
     (_, *columns), *rows = ([cell.strip("`") for cell in row] for row in table("choosing.md", "## What combines"))
-    for row, *cells in rows:
-        for column in (column for column, cell in zip(columns, cells, strict=True) if cell == "yes"):
-            builds = row.endswith("nvme") or row == "offload.optimizer=cpu"
-            marks = [pytest.mark.slow] * builds + [needs_a_device_a_rank] * row.startswith("pipeline")
-            marks += [pytest.mark.compiles] * ("compile" in row + column or row.endswith("adaptive"))
-            yield pytest.param(row, column, marks=marks)
+    return [(row, column) for row, *said in rows for column, cell in zip(columns, said, strict=True) if cell == "yes"]
+
+
+def cells_of_a_mesh():
+    """Those that `tests/parallel/test_meshes.py` runs."""
+    kinds = ("pipeline", "parallel", "compile")
+    return [
+        (row, column)
+        for row, column in cells()
+        if (row.startswith(kinds) and column.startswith(kinds)) or column.startswith("pipeline")
+    ]
+
+
+def allowed():
+    for row, column in (cell for cell in cells() if cell not in cells_of_a_mesh()):
+        builds = row.endswith("nvme") or row == "offload.optimizer=cpu"
+        marks = [pytest.mark.slow] * builds + [needs_a_device_a_rank] * row.startswith("pipeline")
+        marks += [pytest.mark.compiles] * ("compile" in row + column or row.endswith("adaptive"))
+        yield pytest.param(row, column, marks=marks)
 
 
 @pytest.mark.ranks(2)

@@ -9,14 +9,21 @@ pipeline:
   stages: 1
   micro_batches: null
   partition: parameters
+  schedule: 1f1b
+  chunks: null
 parallel:
   tensor: 1
   expert: 1
   sequence: 1
+  shard: null # All data-parallel ranks. Else a number, or node.
 compile:
   method: none
   backend: inductor
   passes: []
+cluster: # With stage=auto, any of these lets the planner choose the mesh.
+  intra_node_bandwidth: null
+  inter_node_bandwidth: null
+  flops: null
 activation_checkpointing: false
 checkpoint:
   format: full

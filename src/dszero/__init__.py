@@ -24,6 +24,7 @@ from dszero.verification.report import Verification
 from dszero.verification.verify import verify
 from dszero_configs.schema import (
     CheckpointConfig,
+    ClusterConfig,
     CompileConfig,
     OffloadConfig,
     ParallelConfig,
@@ -35,6 +36,7 @@ __all__ = [
     "CheckpointConfig",
     "CheckpointError",
     "CheckpointNotFoundError",
+    "ClusterConfig",
     "CompileConfig",
     "ConfigError",
     "DSZeroError",

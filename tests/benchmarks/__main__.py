@@ -5,6 +5,7 @@ import itertools
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -67,6 +68,13 @@ def pipeline(ranks, size, stage, _):
     yield "activations with 16 micro-batches / with 4", many[1] / few[1], 1.05
 
 
+def bubble(ranks, *_):
+    for schedule, micro_batches in itertools.product(("1f1b", "interleaved"), (2, 4)):
+        measured, expected = ranks.run(pipelines.bubbles, schedule, micro_batches)[0]
+        yield f"{schedule}, {micro_batches} micro-batches: measured", measured, None
+        yield f"{schedule}, {micro_batches} micro-batches: the formula's", expected, None
+
+
 def tensor(ranks, size, stage, _):
     yield "step / the bare engine's with AutoTP", parallel.step_ratio(ranks, "tensor", size, stage), 1.05
     shares = ranks.run(parallel.share_of_divided_weights, "tensor", size, stage)
@@ -110,6 +118,29 @@ def plan(ranks, size, stage, _):
             yield f"{family}, {precision}: error of the {name}", round(error, 3), target
 
 
+def meshes(*_):
+    for count, names in itertools.groupby(planning.MESHES, lambda name: planning.MESHES[name][0]):
+        ranks = Ranks(count, seconds=600)
+        try:
+            for name in names:
+                for kind, ratio in zip(("peak", "bytes sent"), ranks.run(planning.on_a_mesh, name)[0], strict=True):
+                    yield f"{name}: error of the {kind}", round(abs(ratio - 1), 3), 0.15
+        finally:
+            ranks.stop()
+
+
+def layouts(*_):
+    for size, (*_, count, _) in planning.PUBLISHED.items():
+        start = time.perf_counter()
+        module, plan = planning.llama_3(size)
+        planning.lay_out(module, plan.best.choice, count, 0)
+        yield f"Llama {size} on {count}: seconds to plan and lay out", time.perf_counter() - start, 60
+        for each in (*plan.layouts[:2], planning.as_published(plan, size)):
+            name = f"{size}, {plan.layouts.index(each) + 1} of {len(plan.layouts)}, {' '.join(each.choice.overrides())}"
+            yield f"{name}: seconds", each.seconds, None
+            yield f"{name}: GiB", each.device / 2**30, None
+
+
 def construction(ranks, size, stage, folder):
     ranks.run(planning.save_large, folder)
     for name, source in (("built from a config", None), ("from_pretrained", folder)):
@@ -125,16 +156,26 @@ PARTS = {
         checkpoint_memory,
         callbacks,
         pipeline,
+        bubble,
         tensor,
         expert,
         sequence,
         compiled,
         optimizer,
         plan,
+        meshes,
+        layouts,
         construction,
     )
 }
-STAGES = {"optimizer": [2], "pipeline": [0, 1], "plan": [0, 1, 2, 3]}
+STAGES = {
+    "optimizer": [2],
+    "pipeline": [0, 1],
+    "plan": [0, 1, 2, 3],
+    "bubble": [1],
+    "meshes": ["as listed"],
+    "layouts": ["as listed"],
+}
 
 
 def report(part, arguments):
@@ -169,7 +210,7 @@ if __name__ == "__main__":
     elif arguments.part:
         if arguments.part == "scaling":
             arguments.sizes = ["3M"]
-        if arguments.part in ("tensor", "expert", "sequence"):
+        if arguments.part in ("tensor", "expert", "sequence", "bubble", "meshes", "layouts"):
             arguments.sizes = ["12M"]
         if arguments.part == "construction":
             arguments.sizes, arguments.stages, arguments.ranks = ["500M"], [3], 4

@@ -97,3 +97,20 @@ def memory(size, stage, micro_batches):
     with live:
         fit(size, stage, batches(micro_batches, 2), micro_batches, callback)
     return seen["state"] / seen["whole"], seen["activations"]
+
+
+def bubbles(schedule, micro_batches=4):
+    """The median measured bubble, and the formula's. Eight equal blocks are cut evenly, and the ends are small."""
+    seen, data = [], batches(2 * micro_batches, 12)
+
+    def note(trainer, *_):
+        times = trainer.strategy.stage_times
+        waiting = sum(each["wait"] for each in times) / sum(sum(each.values()) for each in times)
+        seen.append((waiting, trainer.strategy.expected_bubble))
+
+    pipeline = {"stages": dist.get_world_size(), "micro_batches": micro_batches, "schedule": schedule}
+    trainer = trainer_for(
+        1, {"pipeline": pipeline}, max_epochs=1, limit_val_batches=0, callbacks=[hooks(on_train_batch_end=note)]
+    )
+    trainer.fit(GPT(8, 384, context=data.shape[-1] - 1), data)
+    return statistics.median(each for each, _ in seen[2:]), seen[-1][1]

@@ -245,7 +245,7 @@ def test_native_ops_need_nvcc_and_nccls_header(tmp_path):
         ({"offload": {"budget": "1GiB"}}, "offload.budget has no effect"),
         ({**DEEP, "offload": {"optimizer": "adaptive", "budget": "much"}}, "a size such as '60GiB'"),
         ({**DEEP, "stage": 0}, "stages 1 to 3"),
-        ({**TORCH, "pipeline": {"stages": 2}}, "does not work with pipeline.stages=2"),
+        ({"compile": {"method": "deepcompile"}, "pipeline": {"stages": 2}}, "does not work with pipeline.stages=2"),
         ({"compile": {"backend": "aot_eager"}}, "compile.backend has no effect"),
         ({"compile": {"method": "torch", "passes": [print]}}, "compile.passes has no effect"),
         ({**DEEP, "deepspeed": {"zero_optimization": {"overlap_comm": True}}}, "overlap_comm.*would ignore it"),

@@ -34,7 +34,7 @@ def test_even_parts_are_never_empty_and_differ_by_one_at_most(parts, extra):
         ({"stage": 2, "pipeline": {"stages": 2}}, "pipeline.stages=2 needs stage 0 or 1, but stage=2"),
         ({"deepspeed": {"zero_optimization": {"stage": 3}}, "pipeline": {"stages": 2}}, "but stage=3"),
         ({"pipeline": {"micro_batches": 4}}, "pipeline.micro_batches has no effect"),
-        ({"pipeline": {"stages": 3, "partition": (2,)}}, "one cut fewer than the stages"),
+        ({"pipeline": {"stages": 3, "partition": (2,)}}, "List 2 cuts"),
         ({"pipeline": {"stages": 3, "partition": [2, 2]}}, "a rising list"),
         ({"pipeline": {"stages": 2.0}}, "pipeline.stages: 2.0 is not valid"),
         ({"pipeline": {"stage": 2}}, "Did you mean pipeline.stages"),

@@ -4,7 +4,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dszero.distributed.dims import AXES, MODEL_PARALLEL, SAME_SHARD, ParallelDims
+from dszero.distributed.dims import AXES, MODEL_PARALLEL, ZERO_OF_EXPERTS, ParallelDims
 
 ANY_AXIS = st.sampled_from(["pp", "sp", "tp", "ep"])
 
@@ -26,7 +26,7 @@ def test_each_rank_has_one_place(stages, replicas, axis, parts):
 def test_neighbours_have_all_the_pieces_and_share_a_batch_unless_those_are_experts(axis, pieces, times):
     every = meshes(axis, pieces, pieces * times)
     assert [mesh.index(*MODEL_PARALLEL) for mesh in every] == list(range(pieces)) * times
-    assert {mesh.size(*SAME_SHARD) for mesh in every} == {times}
+    assert {mesh.size(*ZERO_OF_EXPERTS) for mesh in every} == {times}
     assert len({mesh.dp_rank for mesh in every}) == every[0].dp == (times if axis == "tp" else len(every))
 
 

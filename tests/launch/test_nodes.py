@@ -12,6 +12,7 @@ from lightning.pytorch import Callback
 
 import dszero
 from tests.support.processes import ROOT, finished, free_port, started
+from tests.test_examples import before_and_after
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -87,21 +88,41 @@ def test_torchrun_restarts_after_a_killed_rank_and_ends_as_the_unbroken_run(unbr
 
 SRUN = """#!/bin/bash
 shift
-for node in 0 1; do SLURM_PROCID=$node SLURM_NODEID=$node SLURM_LOCALID=0 "$@" & tasks+=($!); done
-wait "${tasks[0]}"; first=$?
-wait "${tasks[1]}" && exit $first
+each=$SLURM_NTASKS_PER_NODE
+for ((rank = 0; rank < SLURM_NTASKS; rank++)); do
+    SLURM_PROCID=$rank SLURM_NODEID=$((rank / each)) SLURM_LOCALID=$((rank % each)) "$@" & tasks+=($!)
+done
+for task in "${tasks[@]}"; do wait "$task" || status=$?; done
+exit ${status:-0}
 """
+
+
+def two_slurm_nodes(folder, tasks):
+    """The variables of a job with `tasks` on each node. Its commands go into `folder`."""
+    for name, script in {"srun": SRUN, "scontrol": '#!/bin/sh\necho "$@" >> scontrol.log'}.items():
+        (folder / name).write_text(script)
+        (folder / name).chmod(0o755)
+    path = os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
+    job = {"JOB_ID": 77, "NTASKS": 2 * tasks, "NTASKS_PER_NODE": tasks, "NNODES": 2, "SUBMIT_DIR": ROOT}
+    variables = {f"SLURM_{name}": str(value) for name, value in job.items()}
+    return variables | {"PATH": path, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Its two nodes would share the GPUs.")
+def test_the_decoder_on_three_axes_under_slurm(tmp_path):
+    with started("bash", ROOT / "examples/decoder_3d.sbatch", cwd=tmp_path, env=two_slurm_nodes(tmp_path, 4)) as job:
+        assert job.status() == 0, job.output
+    before, after = before_and_after(job.output)
+    assert after < before - 1 and "2 data-parallel x 2 pipeline stages x 2 tensor-parallel" in job.output
+    (path,) = tmp_path.glob("checkpoints/*.ckpt")
+    assert dszero.read_checkpoint(path)["state_dict"]["model.lm_head.weight"].shape == (256, 64)
 
 
 @pytest.mark.exhaustive
 def test_the_slurm_script_requeues_on_a_signal_and_ends_as_the_unbroken_run(unbroken, tmp_path):
-    for name, script in {"srun": SRUN, "scontrol": '#!/bin/sh\necho "$@" >> scontrol.log'}.items():
-        (tmp_path / name).write_text(script)
-        (tmp_path / name).chmod(0o755)
-    variables = {"PATH": os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]])}
-    variables |= {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2"}
     for status in (143, 0):
-        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        variables = two_slurm_nodes(tmp_path, 1)
         command = ["bash", ROOT / "examples/slurm.sbatch", *SMALL, *signalling("SIGUSR1")]
         with started(*command, cwd=tmp_path, env=variables) as job:
             assert job.status() == status, job.output

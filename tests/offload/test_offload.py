@@ -235,7 +235,6 @@ def test_a_deepspeed_config_may_name_the_offload(tmp_path):
         ({"offload": {"nvme_path": "/swap"}}, "offload.nvme_path has no effect"),
         ({"offload": {"optimiser": "cpu"}}, "Did you mean offload.optimizer"),
         ({"offload": {"optimizer": "cpu"}, "compile": {"method": "deepcompile"}}, "does not work with DeepCompile"),
-        ({"offload": {"optimizer": "cpu"}, "pipeline": {"stages": 2}}, "does not work with offload"),
     ],
 )
 def test_settings_that_do_not_go_together(arguments, message):

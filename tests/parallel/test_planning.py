@@ -1,4 +1,4 @@
-"""The planner under the `parallel` setting, against real runs."""
+"""The planner on a mesh, against real runs."""
 
 import functools
 
@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 import dszero
-from tests.benchmarks.planning import Llama, Mixtral, predicted_and_measured
+from tests.benchmarks.planning import MESHES, Llama, Mixtral, on_a_mesh, predicted_and_measured
 from tests.support import parallel
 from tests.support.parallel import batches, llama, mixtral
 from tests.support.training import hooks
@@ -32,10 +32,15 @@ def test_the_predicted_state_is_what_a_rank_holds(axis, stage):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.ranks(MESHES[name][0])) for name in MESHES])
+def test_the_predicted_peak_and_traffic_are_near_a_real_runs(name):
+    assert on_a_mesh(name) == pytest.approx((1, 1), rel=0.15)
+
+
+@pytest.mark.slow
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("axis", MODELS)
-@pytest.mark.parametrize("stage", [2, 3])
-def test_the_predicted_peak_is_near_a_real_runs(axis, stage):
+@pytest.mark.parametrize(("axis", "stage"), [("tensor", 3), ("sequence", 2), ("expert", 3)])
+def test_the_predicted_peak_at_another_stage(axis, stage):
     make = functools.partial(Mixtral if axis == "expert" else Llama, "12M")
     predicted, measured = predicted_and_measured(make, stage, "32-true", settings={"parallel": {axis: 2}})
     assert predicted[1] == pytest.approx(measured[1], rel=0.15)

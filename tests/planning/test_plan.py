@@ -172,7 +172,7 @@ def chosen(make, free, settings=None, **flags):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(("make", "free", "stage"), [(Stack, 2**30, 0), (Late, 2**30, 0), (Late, 10_300_000, 2)])
+@pytest.mark.parametrize(("make", "free", "stage"), [(Stack, 2**30, 0), (Late, 2**30, 0), (Late, 11_500_000, 2)])
 @pytest.mark.real_device
 def test_auto_takes_the_fastest_stage_that_fits_and_says_why(make, free, stage):
     model, settings, lines = chosen(make, free)

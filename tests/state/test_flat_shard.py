@@ -1,9 +1,14 @@
+import dataclasses
+import math
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dszero.checkpoint.stored import Chunk, StoredTensor
+from dszero.distributed.dims import AXES, ZERO, ParallelDims
 from dszero.state.flat_shard import FlatShardSpec, covers
+from dszero.state.spec import OnRanks, ParamSpec, Replicate, Shard
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=6), st.integers(1, 7), st.integers(0, 5))
@@ -69,3 +74,37 @@ def test_copies_of_a_piece_count_once(size, pieces, sharers, is_expert, data):
     for slices in (map(copied.counted, ranks), map(dealt.of, ranks), map(copied.of, copied.owners())):
         assert sorted(element for part in slices for element in elements[part]) == elements
     assert covers(copied, dealt)
+
+
+@st.composite
+def specs(draw):
+    """A weight of 4 x 6 on any mesh, with a placement on each axis that may cut it."""
+    sizes = {axis: draw(st.integers(1, 2)) for axis in AXES}
+    dims = ParallelDims(world_size=math.prod(sizes.values()), **{a: n for a, n in sizes.items() if a != "dp_shard"})
+    placements = {"pp": OnRanks((draw(st.integers(0, dims.pp - 1)),))}
+    if dims.ep > 1 and draw(st.booleans()):
+        placements["ep"] = draw(st.sampled_from([Shard(0), OnRanks((1,))]))
+    if dims.tp > 1:
+        placements["tp"] = draw(st.sampled_from([Replicate(), *[Shard(0), Shard(1)] * ("ep" not in placements)]))
+    return ParamSpec(torch.Size([4, 6]), dims, placements)
+
+
+@given(specs(), st.integers(0, 5))
+def test_on_any_mesh_a_rank_holds_its_part_of_its_groups_buffer(spec, offset):
+    axis = "ep" if "ep" in spec.placements else "tp"
+    placement, zero = spec.placements.get(axis), [each for each in ZERO if each != axis]
+    size = 24 // (2 if isinstance(placement, Shard) else 1)
+    part = -(-(offset + size) // spec.dims.size(*zero))
+    split, ranks = spec.partitioned(FlatShardSpec(size, part, offset)), range(spec.dims.world_size)
+    for rank in ranks:
+        dims = dataclasses.replace(spec.dims, rank=rank)
+        has_it = dims.pp_rank in spec.stages and (not isinstance(placement, OnRanks) or dims.index(axis) == 1)
+        chunk = [*range(24)][dims.index(axis) * size if size < 24 else 0 :][:size] * has_it
+        own = [*[None] * offset, *chunk][dims.index(*zero) * part :][:part]
+        assert [*range(24)][split.of(rank)] == [element for element in own if element is not None]
+        assert [*range(24)][spec.without_zero.of(rank)] == chunk
+        assert (rank in split.holders()) == (split.of(rank).stop > split.of(rank).start)
+    dealt = split.deduplicated()
+    near = [map(split.of, split.owners_near(rank)) for rank in split.holders()]
+    for slices in (map(split.counted, ranks), map(dealt.of, ranks), map(split.of, split.owners()), *near):
+        assert sorted(element for each in slices for element in range(24)[each]) == [*range(24)]

@@ -11,6 +11,7 @@ _SPARSE = {**_LLAMA, "moe_intermediate_size": 24, "num_experts_per_tok": 2}
 _FAMILIES = {
     "gpt2": {"n_positions": 32, **_NO_DROPOUT},
     "llama": _LLAMA,
+    "gemma2": _LLAMA,
     "qwen3": {**_LLAMA, "head_dim": 8},
     "mixtral": {**_LLAMA, "num_local_experts": 3},
     "qwen2_moe": {**_SPARSE, "num_experts": 4, "shared_expert_intermediate_size": 8},

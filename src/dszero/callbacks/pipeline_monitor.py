@@ -10,8 +10,8 @@ from dszero.namespaces import LightningModule, Trainer
 
 
 class PipelineMonitor(Monitor):
-    """Logs `pipeline/stage_N/compute` and `/wait` in seconds, for the step's last batch on rank 0's pipeline, and
-    `pipeline/bubble`, the fraction of all stages' time that was spent waiting."""
+    """Logs `pipeline/stage_N/compute` and `/wait` in seconds, for the step's last batch on rank 0's pipeline.
+    `pipeline/bubble` is the share of all stages' time spent waiting, and `pipeline/expected_bubble` the formula's."""
 
     @override
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
@@ -22,6 +22,6 @@ class PipelineMonitor(Monitor):
             metrics = {
                 f"pipeline/stage_{n}/{name}": value for n, own in enumerate(times) for name, value in own.items()
             }
-            self.publish(
-                trainer, {**metrics, "pipeline/bubble": sum(own["wait"] for own in times) / sum(metrics.values())}
-            )
+            metrics["pipeline/bubble"] = sum(own["wait"] for own in times) / sum(metrics.values())
+            metrics["pipeline/expected_bubble"] = trainer.strategy.expected_bubble  # type: ignore[attr-defined]
+            self.publish(trainer, metrics)

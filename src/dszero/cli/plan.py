@@ -26,6 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device-memory", metavar="SIZE", help="of one device, such as 80GiB; by default this one's")
     parser.add_argument("--host-memory", metavar="SIZE", help="a rank's share of its node's memory")
     parser.add_argument("--disk", metavar="SIZE", help="a rank's share of the disk at strategy.offload.nvme_path")
+    parser.add_argument("--intra-node-bandwidth", metavar="RATE", help="of a device within its node, such as 300GB/s")
+    parser.add_argument("--inter-node-bandwidth", metavar="RATE", help="of a whole node, such as 800Gbit/s")
+    parser.add_argument("--flops", type=float, metavar="NUMBER", help="that a device sustains, such as 400e12")
     parser.add_argument("--json", action="store_true", help="print data for a script, in bytes")
 
 
@@ -49,10 +52,18 @@ def main(arguments: argparse.Namespace) -> None:
         disk=arguments.disk or free_disk_bytes(path) // (each or 1) or None,
         precision=_precision(trainer.precision),
         accumulate_grad_batches=trainer.accumulate_grad_batches,
+        nodes=nodes,
+        cluster={
+            key: given if (given := getattr(arguments, key)) is not None else own
+            for key, own in vars(settings.cluster).items()
+        },
         parallel=settings.parallel,
+        pipeline=settings.pipeline,
         optimizer_sharding=settings.optimizer_sharding,
     )
-    result = dataclasses.replace(result, adapt=functools.partial(keeping_to, settings), nvme_path=path)
+    has_batch_size = OmegaConf.select(config, "data.batch_size") == result.profile.rows
+    adapt = functools.partial(keeping_to, settings)
+    result = dataclasses.replace(result, adapt=adapt, nvme_path=path, may_grow_batch=has_batch_size)
     print(json.dumps(result.as_dict(), indent=2) if arguments.json else result)
     result.require_best()
 

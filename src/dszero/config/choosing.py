@@ -2,8 +2,9 @@
 
 import dataclasses
 
+from dszero.config.choices import Choice
 from dszero.config.combinations import combination_problems
-from dszero.config.estimates import Choice
+from dszero.config.pipeline import chunks_per_stage
 from dszero.config.settings import Settings
 from dszero.config.validate import document_problems
 
@@ -11,12 +12,14 @@ from dszero.config.validate import document_problems
 def keeping_to(settings: Settings, choice: Choice) -> Choice | None:
     """Returns `choice` overridden by the user's settings other than the stage, or None if they conflict."""
     offload = settings.offload
-    stages = settings.pipeline.stages
+    if (pipeline := settings.pipeline).stages > 1:
+        choice = dataclasses.replace(
+            choice, stages=pipeline.stages, chunks=chunks_per_stage(pipeline), micro_batches=pipeline.micro_batches
+        )
     given = {name: place for name in ("optimizer", "parameters") if (place := getattr(offload, name)) != "none"}
     choice = dataclasses.replace(
         choice,
         activation_checkpointing=choice.activation_checkpointing or bool(settings.activation_checkpointing),
-        stages=stages if stages > 1 else choice.stages,
         optimizer=given.get("optimizer", choice.optimizer),
         parameters=given.get("parameters", choice.parameters),
     )
@@ -39,6 +42,7 @@ def applied(choice: Choice, settings: Settings) -> Settings:
         offload=dataclasses.replace(
             settings.offload, optimizer=choice.optimizer, parameters=choice.parameters, nvme_path=path
         ),
-        pipeline=dataclasses.replace(settings.pipeline, stages=choice.stages),
+        pipeline=settings.pipeline if settings.is_pipelined else choice.pipeline,
+        parallel=dataclasses.replace(settings.parallel, **choice.arguments().get("parallel", {})),
         activation_checkpointing=settings.activation_checkpointing or choice.activation_checkpointing,
     )

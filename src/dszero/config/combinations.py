@@ -7,6 +7,7 @@ from typing import Any
 
 from dszero.config.document import Document
 from dszero.config.keys import ZERO3_ALIASES
+from dszero.config.pipeline import chunks_per_stage, micro_batch_count
 from dszero.utils import versions
 from dszero_configs.schema import CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
 
@@ -67,16 +68,12 @@ STAGES = (
     Stages(OFFLOAD[1:], (3,), "only stage 3 loads weights and state a part at a time", "Set stage=3"),
 )  # fmt: skip
 CONFLICTS = (
-    Conflict((PIPELINE,), OFFLOAD, "a pipeline does not yet take gradients from the host", others_name="offload"),
-    Conflict((*COMPILE, ADAPTIVE), (PIPELINE,), "a pipeline intercepts each layer's call, which a graph would hide"),
+    Conflict((DEEPCOMPILE, ADAPTIVE), (PIPELINE,), "it reduces gradients in every micro-batch's backward"),
     Conflict(
         OFFLOAD, (DEEPCOMPILE,), "its graphs keep shards and gradients on the device",
         "Use 'adaptive' offload, or compile.method='torch'", "DeepCompile",
     ),
-    Conflict((TENSOR,), (EXPERT, SEQUENCE), "the two do not yet shard one layer together"),
-    Conflict((EXPERT,), (SEQUENCE,), "the token dispatch does not yet know of split sequences"),
-    Conflict(PARALLEL, (PIPELINE,), "a weight cannot yet be placed on both axes"),
-    Conflict(PARALLEL, (*COMPILE, ADAPTIVE), "its collectives are not yet traced into graphs"),
+    Conflict(PARALLEL, (DEEPCOMPILE, ADAPTIVE), "its graphs reduce and all-gather whole weights only"),
     Conflict(
         (ADAPTIVE,), (TORCH_COMPILE,), "it follows DeepCompile's backward", "Set compile.method='deepcompile'"
     ),
@@ -104,6 +101,8 @@ def combination_problems(
     for feature in () if versions.HAS_RECENT_TORCH else (PIPELINE, *COMPILE):
         if feature in active:
             yield f"{active[feature]} needs {versions.RECENT_TORCH}. Upgrade torch, or remove the setting."
+    if stage == 0:
+        yield from _idle(parallel, "parallel", ("shard",), "stage=0, which shards nothing", "Set stage=1 or above")
     yield from _pipeline_problems(pipeline, document)
     yield from _compile_problems(compile, document)
     yield from _offload_problems(offload, stage, document, compile)
@@ -132,10 +131,10 @@ def as_markdown() -> str:
     def cell(row: str, column: str) -> str:
         if row.partition("=")[0] == column.partition("=")[0]:
             return ""
-        if column in stages:
-            return "no" if any(row in each.features and stages[column] not in each.stages for each in STAGES) else "yes"
+        allowed = {stages[column]} if column in stages else set(stages.values())
+        allowed = allowed.intersection(*(each.stages for each in STAGES if {row, column} & set(each.features)))
         pairs = (pair for each in CONFLICTS for pair in itertools.product(each.features, each.others))
-        return "no" if {row, column} in map(set, pairs) else "yes"
+        return "yes" if allowed and {row, column} not in map(set, pairs) else "no"
 
     def quoted(features: Iterable[str]) -> str:
         return ", ".join(f"`{each}`" for each in features)
@@ -159,10 +158,20 @@ def _idle(section: Any, prefix: str, keys: tuple[str, ...], cause: str, fix: str
 def _pipeline_problems(pipeline: PipelineConfig, document: Document) -> Iterator[str]:
     stages = f"pipeline.stages={pipeline.stages}"
     if pipeline.stages == 1:
-        yield from _idle(pipeline, "pipeline", ("micro_batches", "partition"), stages, "Set more stages")
+        yield from _idle(
+            pipeline, "pipeline", ("micro_batches", "partition", "schedule", "chunks"), stages, "Set more stages"
+        )
         return
-    if isinstance(pipeline.partition, list) and len(pipeline.partition) != pipeline.stages - 1:
-        yield f"pipeline.partition={pipeline.partition} does not fit {stages}. List one cut fewer than the stages."
+    if (chunks := chunks_per_stage(pipeline)) == 1:
+        yield from _idle(pipeline, "pipeline", ("chunks",), "pipeline.schedule='1f1b'", "Use 'interleaved'")
+    if isinstance(pipeline.partition, list) and len(pipeline.partition) != (cuts := pipeline.stages * chunks - 1):
+        stages += f", with {chunks} chunks each" * (chunks > 1)
+        yield f"pipeline.partition={pipeline.partition} does not fit {stages}. List {cuts} cut{'s' * (cuts > 1)}."
+    if pipeline.micro_batches not in (None, count := micro_batch_count(pipeline, None)):
+        yield (
+            f"pipeline.micro_batches={pipeline.micro_batches} does not form equal rounds for an interleaved schedule. "
+            f"Set it to {count}, or to any multiple of the {pipeline.stages} stages."
+        )
     if document.get("zero_optimization.overlap_comm") is True:
         yield f"{document.where('zero_optimization.overlap_comm')}: a pipeline would ignore it. Remove it."
 

@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 _UNITS = {
@@ -11,6 +11,7 @@ _UNITS = {
     **{f"{prefix}{i}": base**power for power, prefix in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))},
 }
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt]i?)?b)?\s*", re.ASCII | re.IGNORECASE)
+_BANDWIDTH = re.compile(r"\s*(\d{1,20}(?:\.\d+)?)\s*((?:[kKMGT]i?)?)(B|b|bit)(?:/s|ps)\s*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,13 @@ class StateBytes:
         return self.weights + self.gradients + self.optimizer
 
     def __add__(self, other: "StateBytes") -> "StateBytes":
-        return StateBytes(*map(operator.add, astuple(self), astuple(other)))
+        return StateBytes(*map(operator.add, vars(self).values(), vars(other).values()))
 
     def __sub__(self, other: "StateBytes") -> "StateBytes":
-        return StateBytes(*map(operator.sub, astuple(self), astuple(other)))
+        return StateBytes(*map(operator.sub, vars(self).values(), vars(other).values()))
+
+    def scaled(self, factor: float) -> "StateBytes":
+        return StateBytes(*(int(size * factor) for size in vars(self).values()))
 
     def by_place(self, optimizer: str, parameters: str) -> dict[str, "StateBytes"]:
         """Splits the state among "device", "host" and "disk", under these offload settings."""
@@ -57,6 +61,17 @@ def parse_bytes(value: Any) -> int | None:
     if isinstance(value, str) and (match := _SIZE.fullmatch(value)):
         return int(float(match[1]) * _UNITS[(match[2] or "").lower()])
     return int(value) if type(value) in (int, float) and 0 <= value < math.inf else None
+
+
+def parse_bandwidth(value: Any) -> float | None:
+    """Parses bytes a second, or text such as "300GB/s", "100Gb/s" or "3.2 Tbit/s". Returns None for anything else."""
+    if isinstance(value, str) and (match := _BANDWIDTH.fullmatch(value)):
+        return float(match[1]) * _UNITS[match[2].lower()] / (1 if match[3] == "B" else 8) or None
+    return None if isinstance(value, str) else parse_number(value)
+
+
+def parse_number(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and 0 < value < math.inf else None
 
 
 def format_bytes(count: float) -> str:

@@ -25,6 +25,8 @@ class Facts:
     """Number of data-parallel ranks, that is, ranks that get distinct batches."""
     sequence: int = 1
     """Number of sequence-parallel ranks that share each batch. The engine treats them as data-parallel."""
+    replicas: int = 1
+    """Number of groups under hybrid sharding. The engine knows only its own."""
     device: str = "cpu"
     precision: str = "32-true"
     has_complex: bool = False
@@ -87,7 +89,7 @@ def batch_entries(facts: Facts) -> dict[str, int]:
     """Returns the batch-size keys, which DeepSpeed requires but uses only to count samples."""
     size = facts.batch_size or 1
     return {
-        "train_batch_size": size * facts.ranks * facts.sequence * facts.accumulation,
+        "train_batch_size": size * facts.ranks // facts.replicas * facts.sequence * facts.accumulation,
         "train_micro_batch_size_per_gpu": size,
         "gradient_accumulation_steps": facts.accumulation,
     }
@@ -178,5 +180,5 @@ def _device_defaults(stage: int, settings: Settings, facts: Facts) -> dict[str, 
     if stage == 3:  # Stage 3 overlaps by default, and prefetches only while fewer elements than this are gathered.
         return {"stage3_max_live_parameters": facts.largest + 2 * bucket_size(facts.parameters, stage)}
     # Stage 1 reduces only once per optimizer step, so it does not overlap.
-    overlaps = stage == 2 and facts.ranks * facts.sequence > 1 and not settings.is_offloaded
+    overlaps = stage == 2 and facts.ranks * facts.sequence > facts.replicas and not settings.is_offloaded
     return {"overlap_comm": True} if overlaps else {}

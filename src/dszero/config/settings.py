@@ -11,11 +11,18 @@ from typing import Any
 from dszero.config.combinations import combination_problems
 from dszero.config.document import Document, plain, read_document
 from dszero.config.keys import FLAG, NAMES, TEXT, Kind, integer, one_of
-from dszero.config.memory import parse_bytes
+from dszero.config.memory import parse_bandwidth, parse_bytes, parse_number
 from dszero.config.stock_arguments import ADVICE
 from dszero.config.validate import AUTO, document_problems
 from dszero.errors import ConfigError, nearest, raise_problems
-from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
+from dszero_configs.schema import (
+    CheckpointConfig,
+    ClusterConfig,
+    CompileConfig,
+    OffloadConfig,
+    ParallelConfig,
+    PipelineConfig,
+)
 
 DEFAULT_STAGE = 2
 DEFAULT_PIPELINE_STAGE = 1
@@ -34,6 +41,7 @@ class Settings:
     pipeline: PipelineConfig
     parallel: ParallelConfig
     compile: CompileConfig
+    cluster: ClusterConfig
     activation_checkpointing: bool | tuple[str, ...]
     checkpoint: CheckpointConfig
     gather_gradients: bool | str
@@ -106,7 +114,13 @@ _FUNCTIONS = Kind(
 _BYTES = Kind(
     "bytes, or a size such as '60GiB'", lambda value: value is None or parse_bytes(value) is not None, parse_bytes
 )
+_BANDWIDTH = Kind(
+    "bytes a second, or a rate such as '300GB/s' or '100Gbit/s'",
+    lambda value: value is None or parse_bandwidth(value) is not None,
+    parse_bandwidth,
+)
 _SECTIONS = {
+    "cluster": ClusterConfig,
     "checkpoint": CheckpointConfig,
     "offload": OffloadConfig,
     "pipeline": PipelineConfig,
@@ -123,9 +137,14 @@ _KINDS = {
     "pipeline.stages": integer(1),
     "pipeline.micro_batches": Kind(integer(1).name, lambda value: value is None or integer(1).accepts(value)),
     "pipeline.partition": _PARTITION,
+    "pipeline.schedule": one_of("1f1b", "interleaved"),
+    "pipeline.chunks": Kind(integer(2).name, lambda value: value is None or integer(2).accepts(value)),
     "parallel.tensor": integer(1),
     "parallel.expert": integer(1),
     "parallel.sequence": integer(1),
+    "parallel.shard": Kind(
+        f"'node', or {integer(1).name}", lambda value: value in (None, "node") or integer(1).accepts(value)
+    ),
     "compile.method": one_of("none", "torch", "deepcompile"),
     "compile.backend": one_of("inductor", "aot_eager"),
     "compile.passes": _FUNCTIONS,
@@ -137,6 +156,9 @@ _KINDS = {
         lambda path: path and os.fspath(path),
     ),
     "offload.budget": _BYTES,
+    "cluster.intra_node_bandwidth": _BANDWIDTH,
+    "cluster.inter_node_bandwidth": _BANDWIDTH,
+    "cluster.flops": Kind("a number above 0", lambda value: value is None or bool(parse_number(value)), parse_number),
     "checkpoint.format": one_of("full", "sharded"),
     "checkpoint.async_save": FLAG,
     "checkpoint.exclude_frozen": FLAG,
@@ -188,6 +210,9 @@ def parse_settings(arguments: Mapping[str, Any], other_names: Iterable[str] = ()
         problems += combination_problems(
             stage, document, sections["pipeline"], sections["compile"], sections["offload"], sections["parallel"]
         )
+    if stage != AUTO:
+        idle = (key for key, value in vars(sections["cluster"]).items() if value)
+        problems += (f"cluster.{key} has no effect with stage={stage}. Set stage='auto', or remove it." for key in idle)
     raise_problems(problems)
 
     timeout = given.get("timeout")

@@ -1,5 +1,6 @@
 """The parallel axes of a job, and their process groups."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,10 +12,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from dszero.distributed import ranks
+from dszero.errors import ConfigError, raise_problems
 from dszero.utils.versions import HAS_RECENT_TORCH
 from dszero_configs.schema import ParallelConfig
 
-AXES = ("pp", "dp_replicate", "dp_shard", "ep", "sp", "tp")
+AXES = ("pp", "dp_replicate", "dp_shard", "sp", "ep", "tp")
 """The axes, outermost first. Those that communicate most come last, so that their ranks share a node."""
 
 DATA_PARALLEL = ("dp_replicate", "dp_shard", "ep")
@@ -24,10 +26,11 @@ SAME_BATCH = ("sp", "tp")
 MODEL_PARALLEL = ("ep", "tp")
 """Ranks along these axes hold different shards of one layer."""
 SAME_STAGE = AXES[1:]
-SAME_SHARD = tuple(axis for axis in SAME_STAGE if axis not in MODEL_PARALLEL)
-"""Ranks along these axes hold the same model-parallel shard, which ZeRO partitions among them."""
+ZERO = ("dp_shard", "sp", "ep")
+"""ZeRO partitions the state along these axes."""
+ZERO_OF_EXPERTS = ("dp_shard", "sp")
 
-_SETTINGS = {"pp": "pipeline.stages", "sp": "parallel.sequence", "tp": "parallel.tensor", "ep": "parallel.expert"}
+_SETTINGS = {"pp": "pipeline.stages", "ep": "parallel.expert", "sp": "parallel.sequence", "tp": "parallel.tensor"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +46,39 @@ class ParallelDims:
     tp: int = 1
 
     @classmethod
-    def of(cls, parallel: ParallelConfig, world_size: int, rank: int = 0, stages: int = 1) -> "ParallelDims":
-        return cls(
+    def of(
+        cls, parallel: ParallelConfig, world_size: int, rank: int = 0, stages: int = 1, node_size: int | None = None
+    ) -> "ParallelDims":
+        """Raises if the settings do not form a mesh of `world_size` ranks. `node_size` is the ranks on each node."""
+        dims = cls(
             world_size=world_size, rank=rank, pp=stages, ep=parallel.expert, sp=parallel.sequence, tp=parallel.tensor
         )
+        raise_problems(dims.problems())
+        if parallel.shard is None:
+            return dims
+        size = dims._within_a_node(node_size) if isinstance(parallel.shard, str) else parallel.shard
+        if dims.dp % size or size % dims.ep:
+            fitting = [each for each in range(dims.ep, dims.dp + 1, dims.ep) if dims.dp % each == 0]
+            setting = f"parallel.shard={parallel.shard!r}" + f", which is {size}," * (size != parallel.shard)
+            experts = f", and be a multiple of parallel.expert={dims.ep}" * (dims.ep > 1)
+            raise ConfigError(
+                f"{setting} must divide the {dims.dp} data-parallel rank{'s' * (dims.dp > 1)}{experts}. "
+                f"Set it to {min(fitting, key=lambda each: abs(each - size))}."
+            )
+        return dataclasses.replace(dims, dp_replicate=dims.dp // size)
+
+    def _within_a_node(self, node_size: int | None) -> int:
+        """Returns the number of data-parallel ranks that a pipeline stage has on one node."""
+        if node_size is None:
+            raise ConfigError("parallel.shard='node' has no meaning without a job. Set it to the number of ranks.")
+        stage = self.size(*SAME_STAGE)
+        size = min(node_size, stage)
+        if max(node_size, stage) % size or size % self.size(*SAME_BATCH, "ep"):
+            raise ConfigError(
+                f"parallel.shard='node': nodes of {node_size} rank{'s' * (node_size > 1)} do not hold whole groups of "
+                f"a mesh of {self}. Set it to a number, or choose sizes that divide a node."
+            )
+        return size // self.size(*SAME_BATCH)
 
     @functools.cached_property
     def dp_shard(self) -> int:
@@ -80,6 +112,14 @@ class ParallelDims:
     def shares_batches(self) -> bool:
         return self.dp < self.world_size
 
+    @property
+    def is_only_data_parallel(self) -> bool:
+        return self.size("dp_replicate", "dp_shard") == self.world_size
+
+    def stride(self, axis: str) -> int:
+        """Returns the distance between the global ranks of two neighbours along `axis`."""
+        return self.size(*AXES[AXES.index(axis) + 1 :])
+
     def rank_of_stage(self, stage: int) -> int:
         """Returns the global rank that runs `stage` of this rank's pipeline."""
         return self.rank + (stage - self.pp_rank) * self.size(*SAME_STAGE)
@@ -109,14 +149,17 @@ class ParallelDims:
         return groups[self.index(*SAME_STAGE)]
 
     def problems(self) -> Iterator[str]:
-        for axis, setting in _SETTINGS.items():
-            count = self.size(axis)
-            if self.world_size % count:
-                fewer = max(each for each in range(1, count) if self.world_size % each == 0)
-                yield (
-                    f"{setting}={count} does not divide the job's {self.world_size} rank{'s' * (self.world_size > 1)}. "
-                    f"Use {-(-self.world_size // count) * count} ranks, or {setting}={fewer}."
-                )
+        sizes = {setting: self.size(axis) for axis, setting in _SETTINGS.items() if self.size(axis) > 1}
+        count = math.prod(sizes.values())
+        if self.world_size % count:
+            product = " x ".join(f"{setting}={size}" for setting, size in sizes.items())
+            fewer = max(each for each in range(1, count) if self.world_size % each == 0)
+            is_alone = len(sizes) == 1
+            yield (
+                f"{product if is_alone else f'{product} = {count}, which'} does not divide the job's {self.world_size} "
+                f"rank{'s' * (self.world_size > 1)}. Use {-(-self.world_size // count) * count} ranks, or "
+                + (f"{next(iter(sizes))}={fewer}." if is_alone else f"sizes whose product is {fewer}.")
+            )
 
     def nearest_size(self, size: int, fits: Callable[[int], bool]) -> int:
         """Returns the size nearest to `size` that satisfies `fits` and divides the world size, or 1 if none does."""
@@ -126,7 +169,8 @@ class ParallelDims:
     def __str__(self) -> str:
         axes = {"pipeline stages": self.pp, "sequence-parallel": self.sp, "tensor-parallel": self.tp}
         grid = " x ".join([f"{self.dp} data-parallel", *(f"{size} {name}" for name, size in axes.items() if size > 1)])
-        return grid + f", in expert-parallel groups of {self.ep}" * (self.ep > 1)
+        grid += f", in expert-parallel groups of {self.ep}" * (self.ep > 1)
+        return grid + f", with the state replicated in {self.dp_replicate} groups" * (self.dp_replicate > 1)
 
 
 def forget_groups() -> None:
@@ -139,8 +183,7 @@ def forget_groups() -> None:
 def _index(dims: ParallelDims, axes: tuple[str, ...]) -> int:
     index = 0
     for axis in axes:
-        stride = dims.size(*AXES[AXES.index(axis) + 1 :])
-        index = index * dims.size(axis) + dims.rank // stride % dims.size(axis)
+        index = index * dims.size(axis) + dims.rank // dims.stride(axis) % dims.size(axis)
     return index
 
 

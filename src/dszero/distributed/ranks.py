@@ -93,7 +93,7 @@ def broadcast_object(value: T, source: int = 0) -> T:
 
 def all_gather_object(value: T, group: dist.ProcessGroup | None = None) -> list[T]:
     """Returns the list of all ranks' values on every rank."""
-    values = [value] * world_size()
+    values = [value] * (group.size() if group else world_size())
     if len(values) > 1:
         dist.all_gather_object(values, value, group=group or host_group())
     return values

@@ -13,7 +13,6 @@ from dszero.checkpoint.manager import Checkpoints
 from dszero.checkpoint.storage import PathLike
 from dszero.config.settings import Settings, parse_settings
 from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
-from dszero.errors import raise_problems
 from dszero.frontends import joining
 from dszero.namespaces import (
     CheckpointIO,
@@ -24,7 +23,14 @@ from dszero.namespaces import (
 from dszero.state.view import ShardView
 from dszero.zero.engine import engine_of
 from dszero.zero.loss_scale import DeepSpeedLossScale, LossScale, TorchLossScale
-from dszero_configs.schema import CheckpointConfig, CompileConfig, OffloadConfig, ParallelConfig, PipelineConfig
+from dszero_configs.schema import (
+    CheckpointConfig,
+    ClusterConfig,
+    CompileConfig,
+    OffloadConfig,
+    ParallelConfig,
+    PipelineConfig,
+)
 
 
 class ShardedStrategy:
@@ -33,6 +39,7 @@ class ShardedStrategy:
     shard_view: ShardView | None = None
     world_size: int
     global_rank: int
+    num_processes: int
     _checkpoints: Checkpoints
     _checkpoint_io: Any
     _loss_scale: LossScale | None = None
@@ -46,6 +53,7 @@ class ShardedStrategy:
         pipeline: PipelineConfig | Mapping[str, Any] | None = None,
         parallel: ParallelConfig | Mapping[str, Any] | None = None,
         compile: CompileConfig | Mapping[str, Any] | None = None,
+        cluster: ClusterConfig | Mapping[str, Any] | None = None,
         activation_checkpointing: bool | str | Sequence[str | type] = False,
         checkpoint: CheckpointConfig | Mapping[str, Any] | None = None,
         gather_gradients: bool | str = "auto",
@@ -67,6 +75,7 @@ class ShardedStrategy:
             "pipeline": pipeline,
             "parallel": parallel,
             "compile": compile,
+            "cluster": cluster,
             "activation_checkpointing": activation_checkpointing,
             "checkpoint": checkpoint,
             "gather_gradients": gather_gradients,
@@ -105,7 +114,8 @@ class ShardedStrategy:
 
     @property
     def _dims(self) -> ParallelDims:
-        return ParallelDims.of(self.settings.parallel, self.world_size, self.global_rank, self.settings.pipeline.stages)
+        stages = self.settings.pipeline.stages
+        return ParallelDims.of(self.settings.parallel, self.world_size, self.global_rank, stages, self.num_processes)
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
@@ -126,7 +136,6 @@ class ShardedStrategy:
 
     def _check_ranks(self) -> None:
         joining.require_same_sweep_job()
-        raise_problems(self._dims.problems())
         self._data_parallel_group()
 
     @property

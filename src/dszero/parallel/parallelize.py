@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dszero.config.settings import Settings
 from dszero.distributed.dims import MODEL_PARALLEL, SAME_BATCH, ParallelDims
+from dszero.errors import some
 from dszero.parallel.activation_checkpointing import apply_activation_checkpointing
 from dszero.parallel.compile.transform import apply_compile
 from dszero.parallel.context import Context
@@ -50,6 +51,9 @@ class ParallelPlan:
     def problems(self) -> Iterator[str]:
         if self.dims.sp > 1:
             yield from sequence_problems(self.module, self.dims)
+        if tied := {p for p, spec in self.specs().items() if spec.is_model_sharded and len(spec.stages) > 1}:
+            names = [name for name, param in self.module.named_parameters() if param in tied]
+            yield f"{some(names)} is sharded, and used by several pipeline stages. Leave it whole, or in one stage."
         if any(isinstance(each, nn.SyncBatchNorm) for each in self.module.modules()):
             if self.dims.size(*SAME_BATCH) > 1:
                 yield "SyncBatchNorm would count a batch once for each rank that shares it. Use GroupNorm or LayerNorm."
@@ -75,7 +79,7 @@ class ParallelPlan:
             return
         if self.pipeline:
             self.pipeline = self.pipeline.renewed()
-        reshard(self.module, self.specs(), self.keeps_zero3, synchronize)
+        reshard(self.module, self.specs(), self.dims if self.keeps_zero3 else None, synchronize)
 
     def local_parameters(self) -> list[nn.Parameter]:
         """The parameters that this rank's pipeline stage uses."""
@@ -83,7 +87,7 @@ class ParallelPlan:
         return [param for param in self.module.parameters() if stages is None or self.dims.pp_rank in stages[param]]
 
     def describe(self) -> Iterator[str]:
-        if self.dims.size(*SAME_BATCH, *MODEL_PARALLEL) > 1:
+        if self.dims.size("dp_replicate", *SAME_BATCH, *MODEL_PARALLEL) > 1:
             yield f"the ranks form {self.dims}"
         if layers := sum(len(plan.layers) for plan in (self.tensor, self.expert) if plan):
             sizes: dict[Tensor, int] = {param: shape_of(param).numel() for param in self.module.parameters()}
@@ -97,13 +101,14 @@ def parallelize(module: nn.Module, plan: ParallelPlan, context: Context) -> nn.M
 
     Each changes the module in place, so that parameters keep their names, until `context.undo` closes.
     """
+    layers = plan.pipeline.places if plan.pipeline else {}
     if plan.tensor:
-        module = apply_tensor_parallel(module, plan.tensor, context)
+        module = apply_tensor_parallel(module, plan.tensor, context, layers)
     if plan.expert:
         module = apply_expert_parallel(module, plan.expert, context)
     if plan.dims.sp > 1:
-        module = apply_sequence_parallel(module, context)
+        module = apply_sequence_parallel(module, context, plan.pipeline)
     module = apply_sparse_embeddings(module, context)
-    module = apply_compile(module, context)
+    module = apply_compile(module, context, layers)
     module = apply_synced_generation(module, context)
     return apply_activation_checkpointing(module, context)

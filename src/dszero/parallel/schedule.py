@@ -19,6 +19,7 @@ class Schedule:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.stage_times: list[dict[str, float]] = []
+        self.expected_bubble = 0.0
         # Create the groups now: that needs all ranks, and their first use may not have them.
         if context.dims.size(*SAME_BATCH) > 1:
             context.dims.group(*SAME_BATCH)

@@ -1,72 +1,58 @@
-"""Shards a weightless copy of the module, and its batch, as one rank would see them under the `parallel` setting."""
+"""Shards a weightless copy of the module as one rank would have it under the `parallel` setting."""
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from dszero.distributed.dims import ParallelDims
-from dszero.errors import raise_problems
-from dszero.parallel.expert.layers import sharded_forwards
+from dszero.parallel.expert import layers as expert_layers
 from dszero.parallel.expert.plan import ExpertPlan
-from dszero.parallel.sequence.decoder import decoders_in, sequence_problems
-from dszero.parallel.tensor.plan import HEAD, ROW, TensorPlan
+from dszero.parallel.tensor import layers as tensor_layers
+from dszero.parallel.tensor.logits import Source, sharded_logits
+from dszero.parallel.tensor.plan import TensorPlan
+from dszero.planning.tracing import count
 from dszero.state.spec import ParamSpec, Placement
-from dszero.utils.modules import decoder_blocks
-
-_ALL_REDUCES_PER_PAIR = 2 * 2
-"""Traffic per column/row pair: one all-reduce in the forward and one in the backward, each sending its tensor twice."""
-_ALL_TO_ALLS_PER_BLOCK = 8
-"""One all-to-all each for queries, keys, values and the output, in both the forward and the backward."""
-_ALL_TO_ALLS_PER_LAYER = 4
+from dszero.utils.patching import all_replaced, do_nothing
 
 
 class Share:
-    """Models rank 0's shard of the module, assuming that tokens are routed evenly to the experts."""
+    """Runs the layers' real forwards on rank 0's shards, with collectives that only count their bytes."""
 
     def __init__(
         self, copy: nn.Module, dims: ParallelDims, make: Callable[[torch.Size, torch.dtype], Tensor], scope: ExitStack
     ) -> None:
-        self.exchanges = 0
-        """Communication volume per step, in multiples of a block's output size."""
         self.can_be_gathered = True
         self.experts: list[Tensor] = []
         self._dims = dims
         self._make = make
-        self._routed: dict[nn.Module, int] = {}
         if dims.tp > 1:
-            self._shard_layers(copy)
+            self._shard_layers(copy, scope)
         if dims.ep > 1:
             self._shard_experts(copy, scope)
-        if dims.sp > 1:
-            raise_problems(sequence_problems(copy, dims))
-            self.exchanges = _ALL_TO_ALLS_PER_BLOCK * sum(len(decoder_blocks(each) or ()) for each in decoders_in(copy))
 
-    @property
-    def routed(self) -> int:
-        """Bytes of token dispatch traffic per step. It is valid only after a step has been traced."""
-        return _ALL_TO_ALLS_PER_LAYER * sum(self._routed.values())
-
-    def of_batch(self, batch: Any) -> Any:
-        size = self._dims.sp
-        return apply_to_collection(batch, Tensor, lambda each: each.chunk(size, 1)[0] if each.ndim > 1 else each)
-
-    def _shard_layers(self, copy: nn.Module) -> None:
+    def _shard_layers(self, copy: nn.Module, scope: ExitStack) -> None:
         plan = TensorPlan.of(copy, self._dims)
-        size = self._dims.tp
-        for head in (layer for layer, style in plan.styles.items() if style == HEAD):
-            head.register_forward_hook(lambda _, __, output: torch.cat([output] * size, -1))
         self._keep_shards(copy, "tp", plan.placements())
-        self.exchanges = _ALL_REDUCES_PER_PAIR * sum(style == ROW for style in plan.styles.values())
+        group: Any = SimpleNamespace(size=lambda: self._dims.tp, rank=lambda: 0)
+        collectives = tensor_layers.Collectives(
+            group,
+            lambda input: _Sent.apply(input, "all_reduced", False, True),
+            lambda partial: _Sent.apply(partial, "all_reduced", True, False),
+            is_whole=lambda _: False,
+        )
+        as_logits = functools.partial(sharded_logits, source=lambda shard: Source(shard, shard.ndim - 1, group))
+        scope.enter_context(all_replaced(dist, all_gather=_all_gather, all_reduce=do_nothing))
+        scope.enter_context(tensor_layers.sharded_forwards(plan, collectives, as_logits))
 
     def _shard_experts(self, copy: nn.Module, scope: ExitStack) -> None:
         plan = ExpertPlan.of(copy, self._dims)
-        scope.enter_context(
-            sharded_forwards(plan, lambda *dispatch: _EvenDispatch(self._dims.ep, self._routed, *dispatch))
-        )
+        scope.enter_context(expert_layers.sharded_forwards(plan, functools.partial(_EvenDispatch, self._dims.ep)))
         self.experts = self._keep_shards(copy, "ep", plan.placements())
         self.can_be_gathered = plan.can_be_gathered
 
@@ -82,14 +68,30 @@ class Share:
         return list(shards.values())
 
 
+def _all_gather(parts: list[Tensor], *_: Any, **__: Any) -> None:
+    count("all_reduced", sum(each.nbytes for each in parts) // 2)
+
+
+class _Sent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, kind: str, in_forward: bool, in_backward: bool) -> Tensor:
+        ctx.count = functools.partial(count, kind, tensor.nbytes * in_backward)
+        count(kind, tensor.nbytes * in_forward)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        ctx.count()
+        return gradient, None, None, None
+
+
 class _EvenDispatch:
-    def __init__(
-        self, ranks: int, routed: dict[nn.Module, int], experts: nn.Module, counts: Tensor, rows: Tensor
-    ) -> None:
-        self.arrived = rows.clone()
+    """Assumes that the router gives each rank equally many tokens."""
+
+    def __init__(self, ranks: int, experts: nn.Module, counts: Tensor, rows: Tensor) -> None:
+        self.arrived = self.back(rows)
         self.receive_counts = [len(rows) // ranks] * ranks
         self.counts = counts.view(ranks, -1)
-        routed[experts] = rows.nbytes
 
     def back(self, rows: Tensor) -> Tensor:
-        return rows.clone()
+        return _Sent.apply(rows, "routed", True, True).clone()

@@ -15,14 +15,15 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 
-from dszero.config.estimates import Activations, Profile
 from dszero.config.memory import StateBytes
+from dszero.config.profile import Activations, Attention, Profile
 from dszero.config.resolve import PERSISTENCE_THRESHOLD
-from dszero.distributed.dims import SAME_BATCH, ParallelDims
-from dszero.errors import ConfigError, DSZeroError
+from dszero.distributed.dims import ParallelDims
+from dszero.errors import ConfigError, DSZeroError, raise_problems
 from dszero.namespaces import LightningModule, Trainer, is_overridden, namespace_of
 from dszero.parallel.activation_checkpointing import recomputing
-from dszero.parallel.pipeline.layers import layers_of, parameters_in
+from dszero.parallel.pipeline.layers import Layer, layers_of, parameters_in
+from dszero.parallel.sequence.decoder import decoders_in, sequence_problems
 from dszero.planning.parallel import Share
 from dszero.planning.tracing import trace
 from dszero.planning.weightless import outline
@@ -32,7 +33,7 @@ from dszero.state.optim.sharding import sharding_of, slots
 from dszero.state.params.record import shape_of
 from dszero.utils.batches import rows_of
 from dszero.utils.dtypes import HALF_DTYPES
-from dszero.utils.modules import repeated_blocks
+from dszero.utils.modules import decoder_blocks, repeated_blocks
 from dszero.utils.patching import replaced
 from dszero.utils.rng import preserved_rng
 from dszero_configs.schema import ParallelConfig
@@ -65,11 +66,16 @@ def profile_of(
         copy = outline(module, make)
         copy.log = lambda *_, **__: None  # type: ignore[method-assign]
         copy._trainer = idle_trainer(module)
+        layers: list[Layer] = []
+        with fake, suppress(DSZeroError):
+            layers = layers_of(copy) if module.automatic_optimization else []
+        whole_layers = _sizes(layers)
+        tied = sum(whole_layers) - sum(param.numel() for param in copy.parameters()) if layers else 0
         share = Share(copy, dims, make, scope)
         if dims.ep > 1:
             notes.append("The activations are those of a router that gives each rank equally many tokens.")
         if dims.sp > 1:
-            batch = share.of_batch(batch)
+            raise_problems(sequence_problems(copy, dims))
             notes.append(
                 "The activations are those of a step that passes its labels to the model, and reads no logits."
             )
@@ -79,19 +85,17 @@ def profile_of(
             raise ConfigError(f"{type(module).__name__} has no parameters to plan for. Build them in configure_model.")
         kept, optimizers = _optimizer_slots(copy, optimizer_sharding, notes) if training else ({}, [])
         activations = {}
-        layers: list[int] = []
         with fake:
-            with suppress(DSZeroError):
-                layers = [sum(param.numel() for param in parameters_in(layer)) for layer in layers_of(copy)]
             if training:
                 batch = apply_to_collection(batch, Tensor, lambda each: make(each.shape, each.dtype))
-                activations = _activations(copy, batch, precision, on_gpu, notes)
+                activations = _activations(copy, layers, batch, precision, on_gpu, notes)
 
     def state_of(some: Sequence[Tensor]) -> StateBytes:
         state = state_bytes({param: param.numel() for param in some}, kept)
         return state if training else StateBytes(state.weights, 0, 0)
 
     sizes = [param.numel() for param in params]
+    shard = dims.dp // dims.dp_replicate if dims.dp_replicate > 1 else None
     by_owner = [each for each in optimizers if each.sharding.way == "tensor"]
     profile = Profile(
         state=state_of(params),
@@ -101,11 +105,12 @@ def profile_of(
         buffers=sum(buffer.nbytes for buffer in copy.buffers()),
         activations=activations,
         has_blocks=bool(blocks) and training,
-        layers=tuple(layers) if module.automatic_optimization and dims.size(*SAME_BATCH) * dims.ep == 1 else (),
-        parallel=ParallelConfig(tensor=dims.tp, expert=dims.ep, sequence=dims.sp),
-        exchanges=share.exchanges,
+        layers=whole_layers,
+        layer_shards=_sizes(layers),
+        tied=tied,
+        attention=_attention(copy, precision),
+        parallel=ParallelConfig(tensor=dims.tp, expert=dims.ep, sequence=dims.sp, shard=shard),
         experts=state_of(share.experts),
-        routed=share.routed,
         can_be_gathered=share.can_be_gathered,
         elsewhere=sum(shape_of(param).numel() for param in module.parameters()) - sum(sizes),
         rows=rows_of(batch, is_split=False),
@@ -115,6 +120,20 @@ def profile_of(
         owned_in_buckets=all(each.sharding.has_buckets for each in by_owner),
     )
     return profile, tuple(notes)
+
+
+def _sizes(layers: list[Layer]) -> tuple[int, ...]:
+    return tuple(sum(param.numel() for param in parameters_in(layer)) for layer in layers)
+
+
+def _attention(module: LightningModule, precision: str) -> Attention:
+    for model in decoders_in(module):
+        config = model.config.get_text_config()
+        if heads := getattr(config, "num_attention_heads", None):
+            share = (getattr(config, "head_dim", None) or config.hidden_size / heads) / config.hidden_size
+            key_heads = getattr(config, "num_key_value_heads", None) or heads
+            return Attention(len(decoder_blocks(model) or ()), heads, key_heads, share / (1 + (precision in _AUTOCAST)))
+    return Attention()
 
 
 def _optimizer_slots(
@@ -136,7 +155,7 @@ def _optimizer_slots(
 
 
 def _activations(
-    module: LightningModule, batch: Any, precision: str, on_gpu: bool, notes: list[str]
+    module: LightningModule, layers: list[Layer], batch: Any, precision: str, on_gpu: bool, notes: list[str]
 ) -> dict[bool, Activations]:
     def step() -> Any:
         with torch.autocast("cpu", _AUTOCAST.get(precision), enabled=precision in _AUTOCAST):
@@ -149,9 +168,9 @@ def _activations(
     if batch is not None and module.automatic_optimization:
         try:
             with _as_on_the_device(on_gpu), torch.enable_grad():
-                found = {False: trace(module, blocks, step)}
+                found = {False: trace(module, blocks, layers, step)}
                 with recomputing(blocks):
-                    return {**found, True: trace(module, blocks, step)} if blocks else found
+                    return {**found, True: trace(module, blocks, layers, step)} if blocks else found
         except Exception as error:  # For example, data-dependent shapes.
             cause = f"the step needs real values ({_cause(error)})"
     notes.append(f"Activations are not known, since {cause}. Half of the device is kept free for them.")

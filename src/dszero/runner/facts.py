@@ -21,6 +21,7 @@ def with_model_facts(of_the_loop: Facts, context: Context, leaves: Collection[nn
         of_the_loop,
         ranks=context.dims.dp,
         sequence=context.dims.sp,
+        replicas=context.dims.dp_replicate,
         device=context.device.type,
         dtype=DTYPE_NAMES[engine_dtype(module)],
         has_complex=any(param.is_complex() for param in params),

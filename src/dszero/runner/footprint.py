@@ -10,13 +10,14 @@ from torch import nn
 
 from dszero.config.memory import StateBytes, format_bytes
 from dszero.config.settings import Settings
-from dszero.distributed.dims import MODEL_PARALLEL, SAME_SHARD, SAME_STAGE, ParallelDims
+from dszero.distributed.dims import MODEL_PARALLEL, SAME_STAGE, ZERO, ZERO_OF_EXPERTS, ParallelDims
 from dszero.runner.optimizer_footprint import OptimizerFootprint
 from dszero.state.params import owners
 from dszero.state.params.record import model_spec_of, shape_of
 from dszero.state.sharded_tensor import local
 from dszero.state.view import ShardView
 from dszero.utils.dtypes import has_master, master_dtype
+from dszero.zero.patches.experts import is_expert
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Footprint:
         owning_ranks = dims.size(*SAME_STAGE) if settings.stage else dims.size(*MODEL_PARALLEL)
         by_optimizer = [each.on_a_rank(set(here), owning_ranks) for each in optimizers]
         whole = state_bytes(sizes, slots) + StateBytes(0, 0, sum(each.total for each in optimizers))
-        model_shards = {param: spec.local_shape.numel() for param in here if (spec := model_spec_of(param))}
-        others = {param: shape_of(param).numel() for param in here if param not in model_shards}
-        held = state_bytes(model_shards, slots).on_a_rank(settings.stage, dims.size(*SAME_SHARD))
-        held += state_bytes(others, slots).on_a_rank(settings.stage, dims.size(*SAME_STAGE))
+        shards = {p: (spec.local_shape if (spec := model_spec_of(p)) else shape_of(p)).numel() for p in here}
+        experts = {param: shards.pop(param) for param in here if is_expert(param)}
+        held = state_bytes(experts, slots).on_a_rank(settings.stage, dims.size(*ZERO_OF_EXPERTS))
+        held += state_bytes(shards, slots).on_a_rank(settings.stage, dims.size(*ZERO))
         held += StateBytes(0, 0, sum(by_optimizer))
         offload = settings.offload
         places = (held if training else StateBytes(held.weights, 0, 0)).by_place(offload.optimizer, offload.parameters)

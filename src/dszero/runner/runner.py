@@ -143,6 +143,7 @@ class Runner:
         if training and (restarts or not self._checked.issuperset(view.optimizers)):
             ranks.raise_together(self._training_problems())
         if restarts:  # The user may have added a layer.
+            self.engine.reduce_pending(self.scale)
             view.send_local_writes()
             replication.broadcast_weights(self.module)
         # Evaluation needs an engine only to all-gather weights, or to run a pipeline.
@@ -190,13 +191,15 @@ class Runner:
         view.connect(engine)
         engine.root.no_sync = self.no_sync  # type: ignore[assignment]
         callbacks = {"stop_engine": self._stop_for_a_new_form, "on_resize": self._resize}
-        for param in filter(spec_of, view.params) if self.dims.world_size == self.dims.dp_shard else ():
+        for param in filter(spec_of, view.params) if self.dims.is_only_data_parallel else ():
             context.undo.enter_context(all_replaced(record_of(param), **callbacks))
 
     def _stop_for_a_new_form(self) -> None:
         if self.view.in_step:
             raise ShardError("A sharded weight cannot change its shape or type inside a step. Do that in a hook.")
         self.context.order.meet(CollectiveOp("resizes or casts a sharded weight", "Do that on every rank."))
+        if engine := self.context.engine:
+            engine.reduce_pending(self.scale)
         self._stop_engine(healthy=True)
 
     def _resize(self, param: Any, value: Tensor) -> None:

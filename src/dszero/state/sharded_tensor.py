@@ -276,7 +276,7 @@ def local_shard(tensor: Tensor, split: FlatShardSpec) -> Tensor:
             if hasattr(tensor, "read_slice")
             else full_tensor(tensor).detach()
         )
-        chunk = flat.reshape(split.rows, split.chunks, -1)[:, ranks.rank() % split.chunks]
+        chunk = flat.reshape(split.rows, split.chunks, -1)[:, split.chunk_of(ranks.rank())]
         return chunk.reshape(-1)[split.in_chunk(ranks.rank())].clone()
     if hasattr(tensor, "read_slice"):  # The tensor is in a checkpoint, and each rank reads only its shard.
         return tensor.read_slice(own)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from dszero.distributed.dims import MODEL_PARALLEL, SAME_SHARD, SAME_STAGE, ParallelDims
+from dszero.distributed.dims import MODEL_PARALLEL, SAME_STAGE, ZERO, ParallelDims
 from dszero.state.flat_shard import FlatShardSpec
 
 
@@ -52,9 +52,13 @@ class ParamSpec:
         return dataclasses.replace(self, placements={**self.placements, axis: placement})
 
     @functools.cached_property
+    def _model_axis(self) -> str:
+        """The tensor- or expert-parallel axis that places the parameter. Experts are replicated along the other."""
+        return next((axis for axis in MODEL_PARALLEL if axis in self.placements), "tp")
+
+    @property
     def model_placement(self) -> Placement | None:
-        """The placement on the tensor- or expert-parallel axis."""
-        return next((self.placements[axis] for axis in MODEL_PARALLEL if axis in self.placements), None)
+        return self.placements.get(self._model_axis)
 
     @functools.cached_property
     def is_model_sharded(self) -> bool:
@@ -69,42 +73,58 @@ class ParamSpec:
     @functools.cached_property
     def local_shape(self) -> torch.Size:
         """The shape of this rank's model-parallel shard, before ZeRO partitions it."""
+        is_elsewhere = self.stages and self.dims.pp_rank not in self.stages
         match self.model_placement:
-            case Shard(dim):
-                count = self.dims.size(*MODEL_PARALLEL)
-                return torch.Size(size // count if each == dim else size for each, size in enumerate(self.shape))
-            case OnRanks(indices) if self.dims.index(*MODEL_PARALLEL) not in indices:
+            case OnRanks(indices) if is_elsewhere or self.dims.index(self._model_axis) not in indices:
                 return torch.Size([0])
+            case Shard() if is_elsewhere:
+                return torch.Size([0])
+            case Shard(dim):
+                count = self.dims.size(self._model_axis)
+                return torch.Size(size // count if each == dim else size for each, size in enumerate(self.shape))
         return self.shape
 
-    def over_all_ranks(self, zero: FlatShardSpec) -> FlatShardSpec:
-        """Extends ZeRO's partition of one model-parallel shard to a spec of the full tensor across all ranks."""
-        count = self.dims.size(*MODEL_PARALLEL)
+    def partitioned(self, zero: FlatShardSpec) -> FlatShardSpec:
+        """Extends ZeRO's partition within one of its groups to a spec of the full tensor across all ranks."""
+        dims = self.dims
+        offset = zero.offset + self._stage * self._zero_ranks * zero.partition_size
+        groups = ((dims.stride("dp_replicate"), dims.dp_replicate),) * (dims.dp_replicate > 1)
+        return self._over_model_axes(dataclasses.replace(zero, offset=offset, replicated_axes=groups))
+
+    def _over_model_axes(self, shard: FlatShardSpec) -> FlatShardSpec:
+        count = self.dims.size(self._model_axis)
+        if self._model_axis == "ep" and self.dims.tp > 1:
+            shard = dataclasses.replace(shard, replicated_axes=(*shard.replicated_axes, (1, self.dims.tp)))
         match self.model_placement:
             case OnRanks(indices):
-                return dataclasses.replace(zero, chunks=count, owner=indices[0])
-            case Replicate():
-                return dataclasses.replace(zero, replication=zero.replication * count)
+                return dataclasses.replace(shard, chunks=count, owner=indices[0])
             case Shard(dim, sections):
                 rows = self.shape[:dim].numel() * sections
-                return dataclasses.replace(zero, numel=self.shape.numel(), chunks=count, rows=rows)
-        return zero
+                return dataclasses.replace(shard, numel=self.shape.numel(), chunks=count, rows=rows)
+        return dataclasses.replace(shard, replication=shard.replication * count)
 
     @functools.cached_property
     def without_zero(self) -> FlatShardSpec:
         """The elements that each rank holds when ZeRO does not partition its model-parallel shard."""
-        shape = self.shape if isinstance(self.model_placement, OnRanks) else self.local_shape
-        return self.over_all_ranks(FlatShardSpec.copied(shape.numel(), self.zero_ranks, 0))
+        parts = self.dims.size(self._model_axis) if isinstance(self.model_placement, Shard) else 1
+        copies = self._zero_ranks * self.dims.dp_replicate
+        return self._over_model_axes(FlatShardSpec.copied(self.shape.numel() // parts, copies, self._stage * copies))
 
     @functools.cached_property
     def with_zero3(self) -> FlatShardSpec:
-        return self.over_all_ranks(FlatShardSpec.even(self.local_shape.numel(), self.zero_ranks))
+        return self.partitioned(FlatShardSpec.even(self.local_shape.numel(), self._zero_ranks))
 
     def on_stage(self, stage: int) -> FlatShardSpec:
         """Returns the spec of this parameter when it is replicated on all ranks of pipeline stage `stage`."""
-        return FlatShardSpec.copied(self.shape.numel(), self.zero_ranks, stage * self.zero_ranks)
+        size = self.dims.size(*SAME_STAGE)
+        return FlatShardSpec.copied(self.shape.numel(), size, stage * size)
 
     @property
-    def zero_ranks(self) -> int:
+    def _stage(self) -> int:
+        """The pipeline stage that has the parameter's state."""
+        return self.stages[0] if self.stages else self.dims.pp_rank
+
+    @property
+    def _zero_ranks(self) -> int:
         """The number of ranks among which ZeRO partitions this parameter's state."""
-        return self.dims.size(*(SAME_STAGE if self.model_placement is None else SAME_SHARD))
+        return self.dims.size(*(axis for axis in ZERO if axis != self._model_axis))

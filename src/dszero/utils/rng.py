@@ -1,6 +1,7 @@
 """Saves, restores and seeds RNG state, to keep it equal across ranks or to leave the user's state untouched."""
 
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,3 +42,37 @@ def set_rng_state(device: torch.device, state: tuple[Any, ...]) -> None:
     torch.set_rng_state(on_host)
     if on_device is not None:
         torch.cuda.set_rng_state(on_device, device)
+
+
+@contextmanager
+def own_stream(device: torch.device, index: int) -> Iterator[None]:
+    """Gives `device` other random numbers for each `index`, and afterwards one state for all that had one before.
+
+    The numbers depend only on the state on entry, so activation checkpointing repeats them.
+    """
+    left = enter_own_stream(device, index)
+    try:
+        yield
+    finally:
+        leave_own_stream(device, *left)
+
+
+@torch.compiler.disable
+def enter_own_stream(device: torch.device, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the arguments for `leave_own_stream`."""
+    common = _device_state(device)
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(hash((zlib.crc32(common.numpy().data), index)) % 2**63)
+    return common, _device_state(device)
+
+
+@torch.compiler.disable
+def leave_own_stream(device: torch.device, common: torch.Tensor, seeded: torch.Tensor) -> None:
+    has_drawn = not torch.equal(_device_state(device), seeded)
+    torch.cuda.set_rng_state(common, device) if device.type == "cuda" else torch.set_rng_state(common)
+    if has_drawn:  # Else the next stream would repeat this one.
+        torch.rand(1, device=device)
+
+
+def _device_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()

@@ -1,6 +1,7 @@
 """Averages gradients that do not pass through the engine's buckets."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,28 @@ def averaged(
             dist.all_reduce(flat.div_(ranks.world_size()))
         for param, part in zip(bucket, flat.split([shape_of(param).numel() for param in bucket]), strict=True):
             yield param, part.view(shape_of(param))
+
+
+@torch.no_grad()
+def average_in_place(
+    shards: Sequence[Tensor], group: dist.ProcessGroup, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Averages `shards` over `group`, sending them as `dtype`. One bucket is packed while the last is in flight."""
+    in_flight: list[tuple[Any, Tensor, list[Tensor]]] = []
+
+    def unpack() -> None:
+        work, flat, bucket = in_flight.pop(0)
+        work.wait()
+        for shard, part in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+            shard.copy_(part.view_as(shard))
+
+    for bucket in _buckets([shard for shard in shards if shard.numel()]):
+        flat = torch.cat([shard.reshape(-1).to(device) for shard in bucket]).div_(group.size()).to(dtype)
+        in_flight.append((dist.all_reduce(flat, group=group, async_op=True), flat, bucket))
+        if len(in_flight) > 1:
+            unpack()
+    while in_flight:
+        unpack()
 
 
 def used_anywhere(params: Sequence[Tensor], local: Mapping[Tensor, Tensor]) -> list[Tensor]:

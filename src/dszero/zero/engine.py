@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from dszero.distributed.dims import SAME_SHARD, ParallelDims
+from dszero.distributed.dims import MODEL_PARALLEL, ParallelDims
 from dszero.distributed.order import CollectiveOrder
 from dszero.errors import ShardError, some
 from dszero.state.gradients import frozen, gradients_aside, parameters_of, set_gradient, take_gradients, unfrozen
@@ -22,9 +22,9 @@ from dszero.state.params.record import shape_of
 from dszero.state.sharded_tensor import ShardedTensor, local, local_shard, resharded
 from dszero.state.unguarded import guarded, runs_unguarded, unguarded
 from dszero.state.view import ShardView
-from dszero.utils.dtypes import master_dtype
+from dszero.utils.dtypes import DTYPE_NAMES, master_dtype
 from dszero.utils.patching import do_nothing, replaced
-from dszero.zero.averaging import averaged, used_anywhere
+from dszero.zero.averaging import average_in_place, averaged, used_anywhere
 from dszero.zero.initialize import initialize
 from dszero.zero.layouts.base import StateOf
 from dszero.zero.layouts.stage3 import Stage3Layout
@@ -32,6 +32,7 @@ from dszero.zero.offload.offload import Offload
 from dszero.zero.other_dtypes import OtherDtypes
 from dszero.zero.reduction import Arrivals, Gradients, HookReduction, Reduction
 
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _REPEATED_GRADIENT = (
     "DeepSpeed could not follow this backward. The usual cause is a weight that is used in a reentrant checkpoint or "
     "a nested backward, and elsewhere too: pass use_reentrant=False, or use stage 1."
@@ -95,7 +96,10 @@ class Engine:
         """Whether a backward without `sync` leaves this rank's full gradients in `p.grad`, even at stages 2 and 3."""
         self._has_own_gradients = False
         self.is_in_backward = False
-        self._has_one_group = dims.world_size == dims.size(*SAME_SHARD)
+        self._has_one_group = dims.size("pp", *MODEL_PARALLEL) == 1
+        self._replicas = dims.group("dp_replicate") if dims.dp_replicate > 1 else None
+        self._replicas_differ = False
+        """Whether `p.grad` is averaged within each group of hybrid sharding, but not yet across them."""
         self._fp32_gradients = fp32_gradients
         self._lent: list[weakref.ref[ShardedTensor]] = []
         gradients = take_gradients(params)
@@ -117,7 +121,7 @@ class Engine:
             self.shards: dict[Tensor, MasterShard] = {param: shards[param] for param in params}
             self.reduction: Reduction = HookReduction(self.layout, self.arrivals, order, view)
             order.reset()
-            self.layout.check_order(order, may_branch=dims.world_size == dims.dp_shard > 1)
+            self.layout.check_order(order, may_branch=dims.is_only_data_parallel and dims.world_size > 1)
             self._order = order
             owners.follow_storage(view.module)
             for weight, gradient in gradients.items():
@@ -178,6 +182,8 @@ class Engine:
             adaptive.before_backward(will_step=sync)
         with _explaining_assertions(), unguarded(), replaced(self, "is_in_backward", True):
             self._backward(functools.partial(_run_guarded, run), loss, sync, scale)
+            if sync:
+                self._average_across_replicas(scale)
         if adaptive:
             adaptive.after_backward()
         view.readable = set(self.shards) if sync else set()
@@ -213,6 +219,7 @@ class Engine:
         if defer:
             return
 
+        self._replicas_differ = self._replicas is not None
         outside |= self.layout.late_gradients
         for param, average in averaged(self._outside_buckets(outside), outside, self.device):
             own = self.shard_of(param, average)
@@ -230,6 +237,15 @@ class Engine:
             if self.layout.reuses_gradient_memory and isinstance(gradient, ShardedTensor):
                 gradient.note_in(self._lent)
             set_gradient(param, gradient)
+
+    @runs_unguarded
+    def _average_across_replicas(self, scale: float | None) -> None:
+        if self._replicas is not None and self._replicas_differ:
+            self._replicas_differ = False
+            shards = [local(p.grad) for p in self.shards if p.grad is not None and p not in self._others.shards]
+            is_widened = scale is not None or self._fp32_gradients
+            dtype = torch.float32 if is_widened else _DTYPES[self.config["communication_data_type"]]
+            average_in_place(shards, self._replicas, dtype, self.device)
 
     def _can_keep_own_gradients(self) -> bool:
         is_plain = self._has_one_group and isinstance(self.reduction, HookReduction) and not self.layout.can_defer
@@ -286,7 +302,9 @@ class Engine:
     def reduce_pending(self, scale: float | None) -> None:
         """Finishes an accumulation window whose last backward did not reduce."""
         if self.pending or self._has_own_gradients:
-            self.backward(do_nothing, None, sync=True, scale=scale)
+            with frozen(self._frozen):  # Stage 0 would reduce zeros for any that were just unfrozen.
+                self.backward(do_nothing, None, sync=True, scale=scale)
+        self._average_across_replicas(scale)
 
     # Step
 

@@ -18,7 +18,7 @@ from dszero.zero.layouts.experts import ExpertLayout, counterparts
 from dszero.zero.layouts.pipeline import PipelineLayout
 from dszero.zero.layouts.stage0 import Stage0Layout
 from dszero.zero.layouts.stage12 import Stage12Layout
-from dszero.zero.mpu import mpu_for
+from dszero.zero.mpu import mpu_for, topology
 from dszero.zero.offload.layouts import OffloadedStage3Layout, OffloadedStage12Layout
 from dszero.zero.offload.offload import Offload
 from dszero.zero.patches import experts
@@ -57,11 +57,10 @@ def initialize(
     for param in root.parameters() if stage > 0 or dims.pp > 1 else ():
         param.data = param.data.contiguous()  # Shards are slices of the flattened weight.
     stand_ins = counterparts(root, dims)
-    own: list[Any] = list(dict.fromkeys(stand_ins.get(param, param) for param in params))
-    if dims.pp > 1:
-        own = list(filter(pipeline_stage.is_owned, own))
-        if params and not own:  # ZeRO refuses a stage with nothing to train.
-            own = [nn.Parameter(torch.zeros(1, dtype=params[0].dtype, device=device))]
+    of_stage = [param for param in params if dims.pp == 1 or pipeline_stage.is_owned(param)]
+    own: list[Any] = list(dict.fromkeys(stand_ins.get(param, param) for param in of_stage))
+    if params and not own:  # ZeRO refuses a stage with nothing to train.
+        own = [nn.Parameter(torch.zeros(1, dtype=params[0].dtype, device=device))]
     proxy = ProxyOptimizer(own) if own else None
 
     with runtime.starting(device, config) as deepspeed, unfrozen(own), ExitStack() as starting:
@@ -80,14 +79,14 @@ def initialize(
             starting.enter_context(pipeline.own_pipeline_engine())
             # The user's step calls the layers, so to DeepSpeed a stage is one layer that holds its parameters.
             layers = [nn.ParameterList(own if each == dims.pp_rank else []) for each in range(dims.pp)]
-            root = deepspeed.PipelineModule(layers, num_stages=dims.pp, partition_method="uniform")
+            root = deepspeed.PipelineModule(layers, topology=topology(dims), partition_method="uniform")
         engine = deepspeed.initialize(model=root, optimizer=proxy, config=config, mpu=mpu_for(dims))[0]
-        layout = (_OFFLOADED_LAYOUTS if offload.is_static else _LAYOUTS)[stage](engine, own)
+        layout = (_OFFLOADED_LAYOUTS if offload.is_static else _LAYOUTS)[stage](engine, own, dims)
         scope.enter_context(layout.patches)
 
     offload.attach(layout)
     if stand_ins:
-        layout = ExpertLayout(layout, params, stand_ins)
+        layout = ExpertLayout(layout, of_stage, stand_ins)
     if dims.pp > 1:
-        layout = PipelineLayout(engine, params, layout, dims)
+        layout = PipelineLayout(layout, params, offload.state_device)
     return layout, proxy

@@ -1,15 +1,17 @@
-"""Tells DeepSpeed that ZeRO partitions along the data-parallel axes only, and not along the tensor-parallel one."""
+"""Tells DeepSpeed among which ranks ZeRO partitions, where those are not all."""
+
+from typing import Any
 
 from torch.distributed import ProcessGroup
 
-from dszero.distributed.dims import DATA_PARALLEL, ParallelDims
+from dszero.distributed.dims import ZERO, ParallelDims
 
 
 class ModelParallelUnit:
     """The Megatron-style `mpu` object that `deepspeed.initialize` takes."""
 
     def __init__(self, dims: ParallelDims) -> None:
-        self._data_parallel = dims.group(*DATA_PARALLEL)
+        self._data_parallel = dims.group(*ZERO)
         self._tensor_parallel = dims.group("tp")
 
     def get_data_parallel_group(self) -> ProcessGroup:
@@ -32,4 +34,12 @@ class ModelParallelUnit:
 
 
 def mpu_for(dims: ParallelDims) -> ModelParallelUnit | None:
-    return ModelParallelUnit(dims) if dims.tp > 1 else None
+    """A pipeline needs none, since its `topology` says the same."""
+    return ModelParallelUnit(dims) if dims.pp == 1 and dims.size(*ZERO) < dims.world_size else None
+
+
+def topology(dims: ParallelDims) -> Any:
+    from deepspeed.runtime.pipe.topology import ProcessTopology
+
+    sizes = {"pipe": dims.pp, "replica": dims.dp_replicate, "data": dims.size(*ZERO), "model": dims.tp}
+    return ProcessTopology(list(sizes), list(sizes.values()))

@@ -127,10 +127,12 @@ class DSZeroStrategy(ShardedStrategy, fabric.strategies.DDPStrategy):
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         is_alone = self.world_size == 1 and self.root_device.type == "cpu"
         with ExitStack() as scope:
-            if self.settings.gathers_weights and self._dims.dp_shard == self.world_size and not is_alone:
+            if self.settings.gathers_weights and self._dims.is_only_data_parallel and not is_alone:
                 self._models.stop(keeps_shards=True)
                 built = nn.ModuleList()
-                scope.enter_context(building_sharded(built, lambda: self.settings, self._dims, self.root_device))
+                scope.enter_context(
+                    building_sharded(built, lambda: self.settings, lambda: self._dims, self.root_device)
+                )
                 scope.enter_context(new_modules(built))
             scope.enter_context(super().module_init_context(empty_init))
             yield

@@ -1,5 +1,6 @@
 """Implements `stage="auto"`: picks the fastest settings that fit in memory and agree with the user's own."""
 
+import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,20 +10,21 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_utilities.core.rank_zero import rank_zero_info
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
+from dszero.config.choices import Choice
 from dszero.config.choosing import applied, keeping_to
-from dszero.config.estimates import Choice, Machine
 from dszero.config.memory import format_bytes
 from dszero.config.memory_plan import MemoryPlan
+from dszero.config.profile import Machine
 from dszero.config.settings import Settings
 from dszero.distributed import ranks
 from dszero.distributed.dims import ParallelDims
 from dszero.errors import ConfigError
 from dszero.frontends.trainer import checks
-from dszero.namespaces import Trainer, TrainerFn
-from dszero.planning.planner import free_disk_bytes
-from dszero.planning.profiling import profile_of
+from dszero.namespaces import Trainer, TrainerFn, namespace_of
+from dszero.planning.planner import free_disk_bytes, plan_on
 from dszero.state.params import owners
 from dszero.state.sharded_tensor import local
 from dszero.utils.rng import preserved_rng
@@ -32,29 +34,38 @@ from dszero.zero.offload.swap import folder_problem
 _HOST = torch.device("cpu")
 
 
-def choose(trainer: Trainer, settings: Settings) -> Settings:
-    """Chooses the settings on rank 0, for the rank with the least free memory. Every rank must call this."""
+def choose(trainer: Trainer, settings: Settings) -> Choice:
+    """Chooses on rank 0, for the rank with the least free memory. Every rank must call this."""
     training = trainer.state.fn == TrainerFn.FITTING
     with preserved_rng(_HOST):
-        batch = example_batch(trainer.fit_loop._data_source.dataloader()) if training else None
+        loaders = trainer.fit_loop._data_source.dataloader() if training else None
+        batch = example_batch(loaders)
     machine = _machine(trainer, settings)
     choice = None
     with ranks.failing_together():
         if (path := settings.offload.nvme_path) and (problem := folder_problem(Path(path).expanduser(), 0)):
             raise ConfigError(f"offload.nvme_path={path}: {problem}.")
         if ranks.rank() == 0:
-            on_gpu = not machine.is_host_the_device
-            module = trainer.lightning_module
-            dims = ParallelDims.of(settings.parallel, trainer.world_size)
-            precision = trainer.precision
-            window = trainer.accumulate_grad_batches
-            profile, notes = profile_of(
-                module, batch, precision, window, on_gpu, dims, training, settings.optimizer_sharding
-            )
-            plan = MemoryPlan(profile, machine, notes, lambda each: _adapted(each, settings, trainer, training))
+            dims = ParallelDims.of(settings.parallel, machine.devices, 0, settings.pipeline.stages, machine.node_size)
+            step = trainer.lightning_module, batch, trainer.precision, trainer.accumulate_grad_batches
+            plan = plan_on(machine, dims, settings, *step, training, is_batch_fixed=True)
+            may_share = training and _can_keep_the_global_batch(trainer, loaders)
+            plan = dataclasses.replace(plan, adapt=lambda each: _adapted(each, settings, trainer, training, may_share))
             choice = plan.require_best().choice
             rank_zero_info(_explanation(plan))
-    return applied(ranks.broadcast_object(choice), settings)  # type: ignore[arg-type]
+    return ranks.broadcast_object(choice)  # type: ignore[return-value]
+
+
+def _can_keep_the_global_batch(trainer: Trainer, loaders: Any) -> bool:
+    """Whether fewer data-parallel ranks can see the same samples in a step, by accumulating more batches."""
+    scheduler = namespace_of(trainer).callbacks.GradientAccumulationScheduler
+    is_free = not any(isinstance(each, scheduler) for each in trainer.callbacks)  # type: ignore[attr-defined]
+    is_free &= not any(type(each) is int for each in (trainer.limit_train_batches, trainer.val_check_interval))
+    has_sampler = all(
+        isinstance(each, DataLoader) and type(each.sampler) in (RandomSampler, SequentialSampler)
+        for each in tree_leaves(loaders)
+    )
+    return is_free and has_sampler and trainer._accelerator_connector.use_distributed_sampler
 
 
 def note_if_out_of_memory(error: BaseException) -> None:
@@ -94,28 +105,40 @@ def _machine(trainer: Trainer, settings: Settings) -> Machine:
     own = room(device), room(_HOST), free_disk_bytes(settings.offload.nvme_path) // sharers
     on_device, on_host, on_disk = map(min, zip(*ranks.all_gather_object(own), strict=True))
     return Machine(
-        devices=trainer.world_size, device=on_device, host=on_host, disk=on_disk, is_host_the_device=device == _HOST
+        devices=trainer.world_size,
+        device=on_device,
+        host=on_host,
+        disk=on_disk,
+        is_host_the_device=device == _HOST,
+        nodes=trainer.num_nodes,
+        **vars(settings.cluster),
     )
 
 
-def _adapted(choice: Choice, settings: Settings, trainer: Trainer, training: bool) -> Choice | None:
-    """Adapts `choice` to the settings. Only the user may choose a pipeline, since it changes the data sharding."""
+def _adapted(choice: Choice, settings: Settings, trainer: Trainer, training: bool, may_share: bool) -> Choice | None:
+    """Adapts `choice` to the settings, or rules it out if it would change the global batch."""
     kept = keeping_to(settings, choice)
-    if kept is None or kept.stages != settings.pipeline.stages:
+    if kept is None or not (may_share if kept.accumulate_grad_batches else kept.stages == settings.pipeline.stages):
         return None
     return None if training and any(checks.callback_problems(trainer, applied(kept, settings))) else kept
 
 
 def _explanation(plan: MemoryPlan) -> str:
+    def named(choice: Choice) -> str:
+        return " ".join(each.removeprefix("strategy.") for each in choice.overrides())
+
     best = plan.require_best()
-    candidates = plan.candidates
-    settings = " ".join(each.removeprefix("strategy.") for each in best.choice.overrides())
     lines = [
-        f"dszero: chose {settings}, the fastest that fits: it needs about {format_bytes(best.device)} of the "
+        f"dszero: chose {named(best.choice)}, the fastest that fits: it needs about {format_bytes(best.device)} of the "
         f"{format_bytes(plan.machine.device)} that a rank has"
     ]
-    if place := candidates.index(best):
-        faster = candidates[place - 1]
-        settings = " ".join(each.removeprefix("strategy.") for each in faster.choice.overrides())
-        lines.append(f"{settings} would need {format_bytes(faster.device)}")
+    if plan.chooses_mesh and plan.layouts:
+        lines += [
+            f"{named(each.choice)} would take {each.seconds / best.seconds:.2f} times as long"
+            for each in plan.layouts[1:3]
+            if best.seconds
+        ]
+    elif place := plan.candidates.index(best):
+        faster = plan.candidates[place - 1]
+        lines.append(f"{named(faster.choice)} would need {format_bytes(faster.device)}")
     return "\ndszero:   ".join([*lines, *plan.notes])

@@ -35,7 +35,7 @@ class Session:
         self.stepper: Stepper | None = None
         self._facts = LoopFacts(trainer)
         context = Context(settings, dims, trainer.strategy.root_device, view, trainer.state.fn == TrainerFn.FITTING)
-        splitter = StepSplitter(trainer, settings.pipeline, view) if dims.pp > 1 else None
+        splitter = StepSplitter(trainer, settings.pipeline, view, dims.ep > 1) if dims.pp > 1 else None
         self.runner = Runner(context, self._facts, trainer.num_devices, splitter)
 
     def set_up(self) -> None:

@@ -16,6 +16,7 @@ from typing_extensions import override
 from dszero.checkpoint.manager import Checkpoints
 from dszero.checkpoint.storage import PathLike
 from dszero.checkpoint.tree import OURS
+from dszero.config.choosing import applied
 from dszero.config.settings import Settings
 from dszero.distributed import ranks
 from dszero.errors import CheckpointError, ConfigError, NonFiniteError, PipelineError, StepError
@@ -59,6 +60,8 @@ class DSZeroStrategy(ShardedStrategy, DDPStrategy):
     _config: dict[str, Any] | None = None
     _compile_report: Mapping[str, Any] = MappingProxyType({})
     _healthy = True
+    _given_window: int | None = None
+    """The Trainer's `accumulate_grad_batches`, while `stage="auto"` has raised it."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves out what `connect` builds, for `start_method="spawn"`."""
@@ -78,6 +81,11 @@ class DSZeroStrategy(ShardedStrategy, DDPStrategy):
     def stage_times(self) -> list[dict[str, float]]:
         """For each stage of this rank's pipeline, the seconds of "compute" and of "wait" in the last training batch."""
         return self._session.runner.schedule.stage_times if self._session else []
+
+    @property
+    def expected_bubble(self) -> float:
+        """The share of the last training batch that a pipeline's stages would wait, if all were equally fast."""
+        return self._session.runner.schedule.expected_bubble if self._session else 0.0
 
     @property
     def compile_report(self) -> dict[str, Any]:
@@ -160,13 +168,19 @@ class DSZeroStrategy(ShardedStrategy, DDPStrategy):
         assert self.lightning_module is not None
         if not self.settings.shards_weights or (self.world_size == 1 and self.root_device.type == "cpu"):
             return nullcontext()
-        return building_sharded(self.lightning_module, self._settle, self._dims, self.root_device)
+        return building_sharded(self.lightning_module, self._settle, lambda: self._dims, self.root_device)
 
     def _settle(self) -> Settings:
         """The settings of this run, which with `stage="auto"` can be chosen once the model exists."""
         if self.settings is self._given and self._given.is_auto:
             assert self.lightning_module is not None
-            self.settings = auto.choose(self.lightning_module.trainer, self._given)
+            trainer = self.lightning_module.trainer
+            choice = auto.choose(trainer, self._given)
+            self.settings = applied(choice, self._given)
+            if choice.accumulate_grad_batches:
+                self._given_window = trainer.accumulate_grad_batches
+                trainer.accumulate_grad_batches = choice.accumulate_grad_batches
+            self._data_parallel_group()
         return self.settings
 
     @override
@@ -231,6 +245,9 @@ class DSZeroStrategy(ShardedStrategy, DDPStrategy):
                 session.runner.stop(self._healthy)
             if self.lightning_module is not None:
                 file_sections.take_back_optimizer(self.lightning_module)
+                if self._given_window:
+                    self.lightning_module.trainer.accumulate_grad_batches = self._given_window
+                    self._given_window = None
             if self._supervision:
                 self._supervision.remove_callbacks()
             self._supervision = None

@@ -1,5 +1,6 @@
 """Implements an engine's `Reduction` with DeepCompile, where nodes in the compiled graphs reduce the gradients."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -48,7 +49,11 @@ class DeepCompile:
         self.runtime = get_deepcompile_handle()
         self.reducer = Reducer({param: self._id_of(param) for param in self.shards}, self.device)
         if isinstance(self.runtime, portable.Runtime):
-            self.runtime.splits = {self._id_of(p): shard.split for p, shard in self.shards.items() if shard.split}
+            self.runtime.splits = {
+                self._id_of(param): dataclasses.replace(shard.split, replicated_axes=())
+                for param, shard in self.shards.items()
+                if shard.split
+            }
         self._launch(0)
         for unit in units:
             self._compile_unit(unit, resolved)

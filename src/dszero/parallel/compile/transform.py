@@ -2,7 +2,7 @@
 
 import functools
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -22,10 +22,10 @@ from dszero.utils.patching import Changes, replaced, reversible
 from dszero.zero.engine import Engine
 
 
-def apply_compile(module: nn.Module, context: Context) -> nn.Module:
+def apply_compile(module: nn.Module, context: Context, pipeline_layers: Collection[nn.Module]) -> nn.Module:
     context.leaf_modules = functools.partial(compiled_by_user, module)
     if context.settings.compile.method != "none":
-        _Compiler(module, context).apply()
+        _Compiler(module, context).apply(pipeline_layers)
     if context.settings.gathers_weights:
         context.undo.enter_context(leaves.users_graphs_as_leaves(module))
     return module
@@ -44,12 +44,12 @@ class _Compiler:
         self._compilations = Compilations()
         self._announced: tuple[int, int | None] = 0, None
 
-    def apply(self) -> None:
+    def apply(self, pipeline_layers: Collection[nn.Module]) -> None:
         context = self.context
         at_stage_3 = context.settings.gathers_weights
         # At stage 3, a graph is tied to one module's weights and only prefetches within itself, so use large graphs.
         gathers_in_graphs = self._is_deep and at_stage_3
-        modules = modules_to_compile(self.module, whole=gathers_in_graphs)
+        modules = modules_to_compile(self.module, gathers_in_graphs, pipeline_layers)
         ranks.raise_together(self._problems(modules))
         self._units = context.undo.enter_context(as_units(modules, gathers_in_graphs))
         if self._is_deep:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -49,11 +49,20 @@ class Unit:
         return functools.partial, (type(self.module).forward, self.module)
 
 
-def modules_to_compile(module: nn.Module, whole: bool) -> list[nn.Module]:
-    """Returns the repeated blocks, or the outermost callable submodules if there are none or `whole` is set."""
+def modules_to_compile(module: nn.Module, whole: bool, layers: Collection[nn.Module] = ()) -> list[nn.Module]:
+    """Returns the repeated blocks, or the outermost callable submodules if there are none or `whole` is set.
+
+    A graph would hide the calls of a pipeline's `layers`, so a module that has some gives way to them.
+    """
     found = (not whole and repeated_blocks(module)) or outermost(module, can_be_called)
+    found = [part for each in found for part in _within_layers(each, layers)]
     users = [part for each in compiled_by_user(module) for part in each.modules()] if not whole else []
     return [each for each in found if each not in users and not isinstance(each, torch.jit.ScriptModule)]
+
+
+def _within_layers(module: nn.Module, layers: Collection[nn.Module]) -> list[nn.Module]:
+    inner = [each for each in module.modules() if each in layers]
+    return [module] if module in layers or not inner else [each for each in inner if list(each.parameters())]
 
 
 def compiled_by_user(module: nn.Module) -> list[nn.Module]:

@@ -12,6 +12,6 @@ from dszero.zero import runtime
 def apply_expert_parallel(module: nn.Module, plan: ExpertPlan, context: Context) -> nn.Module:
     runtime.connect(context.device)
     plan.dims.group("ep")  # Create the group now: that needs all ranks, and its first use may not have them.
-    context.order.is_active = True
+    context.order.is_active = plan.dims.pp == 1  # A pipeline checks the order within each stage.
     context.undo.enter_context(sharded_forwards(plan, TokenDispatcher(plan, context).dispatch))
     return module

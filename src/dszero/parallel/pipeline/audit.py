@@ -2,9 +2,10 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -35,7 +36,7 @@ class Audit(TorchFunctionMode):
     @contextmanager
     def recording(self, layer: nn.Module, call: Call) -> Iterator[None]:
         self._layer = call.name
-        with self:
+        with uncompiled(), self:
             yield
         for name, part in layer.named_modules(prefix=call.name):
             for attribute, value in vars(part).items():
@@ -54,6 +55,11 @@ class Audit(TorchFunctionMode):
                     f"{layer} keeps a scalar with a gradient, such as an auxiliary loss, that the pipeline's last "
                     "stage would not get. Pass it from layer to layer in a tuple, or detach it if it is no loss."
                 )
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """Dynamo would compile a mode's `__torch_function__` for one op, and then run that graph for others."""
+    return torch.compiler.set_stance("force_eager")
 
 
 def _is_differentiable(value: Any) -> bool:

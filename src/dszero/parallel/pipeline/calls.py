@@ -66,19 +66,19 @@ class Order:
                 "pipeline. A step may call the model only once, and pipeline_layers() must be in the calls' order."
             )
         layer = ahead[1] if len(ahead) > 1 and ahead[0] == self._layer and module in self._called else ahead[0]
-        if (skipped := plan.stage_of(self._layer) + 1) < plan.stage_of(layer):
+        if (skipped := plan.chunk_of(self._layer) + 1) < plan.chunk_of(layer):
             raise PipelineError(
-                f"The step calls {plan.names[module]} before any layer of stage {skipped}, such as "
-                f"{self._first_of(skipped)}. pipeline_layers() must be in the order of the calls."
+                f"The step calls {plan.names[module]} before any layer of {self._described(skipped)}. "
+                "pipeline_layers() must be in the order of the calls."
             )
         self._called = [*self._called, module] if layer == self._layer else [module]
         self._layer = layer
         return layer
 
     def require_end(self) -> None:
-        if (missed := self._plan.stage_of(self._layer) + 1) < self._plan.dims.pp:
+        if (missed := self._plan.chunk_of(self._layer) + 1) < self._plan.chunks:
             raise PipelineError(
-                f"The step returned without calling any layer of stage {missed}, such as {self._first_of(missed)}. "
+                f"The step returned without calling any layer of {self._described(missed)}. "
                 "In a pipeline, each step must call the model."
             )
 
@@ -88,5 +88,6 @@ class Order:
             "the stage before. Its branches may depend on the batch and on random numbers, but not on the rank."
         )
 
-    def _first_of(self, stage: int) -> str:
-        return self._plan.names[self._plan.layers_of_stage(stage)[0][0]]
+    def _described(self, chunk: int) -> str:
+        plan = self._plan
+        return f"{plan.name_of_chunk(chunk)}, such as {plan.names[plan.layers_of_chunk(chunk)[0][0]]}"

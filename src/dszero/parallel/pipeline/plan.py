@@ -26,7 +26,7 @@ class PipelinePlan:
     dims: ParallelDims
     layers: list[Layer]
     bounds: list[int]
-    """Index of each stage's first layer, followed by the total number of layers."""
+    """Index of each chunk's first layer, followed by the total number of layers. Chunks go to the stages in turn."""
 
     @classmethod
     def of(cls, module: nn.Module, config: PipelineConfig, dims: ParallelDims) -> "PipelinePlan":
@@ -41,18 +41,41 @@ class PipelinePlan:
         vars(self.module)["_dszero_layers"] = layers
         return dataclasses.replace(self, layers=layers, bounds=[*self.bounds[:-1], len(layers)])
 
-    def stage_of(self, layer: int) -> int:
+    @property
+    def chunks(self) -> int:
+        return len(self.bounds) - 1
+
+    @property
+    def own_chunks(self) -> range:
+        return range(self.dims.pp_rank, self.chunks, self.dims.pp)
+
+    def chunk_of(self, layer: int) -> int:
         return bisect.bisect_right(self.bounds, layer) - 1
 
-    def layers_of_stage(self, stage: int) -> list[Layer]:
-        return self.layers[self.bounds[stage] : self.bounds[stage + 1]]
+    def chunk_of_module(self, module: nn.Module) -> int:
+        """Returns the chunk of the last layer that is, has or lies in `module`."""
+        parts = set(module.modules())
+        found = [
+            index
+            for layer, indices in self.places.items()
+            for index in indices
+            if layer in parts or module in layer.modules()
+        ]
+        return self.chunk_of(max(found, default=0))
+
+    def layers_of_chunk(self, chunk: int) -> list[Layer]:
+        return self.layers[self.bounds[chunk] : self.bounds[chunk + 1]]
+
+    def name_of_chunk(self, chunk: int) -> str:
+        turn, stage = divmod(chunk, self.dims.pp)
+        return f"stage {stage}" + f", chunk {turn}" * (self.chunks > self.dims.pp)
 
     def stages_of_parameters(self) -> dict[Tensor, list[int]]:
-        stages: dict[Tensor, dict[int, None]] = {}
+        stages: dict[Tensor, set[int]] = {}
         for index, layer in enumerate(self.layers):
             for param in parameters_in(layer):
-                stages.setdefault(param, {})[self.stage_of(index)] = None
-        return {param: list(each) for param, each in stages.items()}
+                stages.setdefault(param, set()).add(self.chunk_of(index) % self.dims.pp)
+        return {param: sorted(each) for param, each in stages.items()}
 
     def placements(self) -> dict[Tensor, Placement]:
         """Returns placements interleaved by stage, so a rank frees other stages' weights as it receives its own."""
@@ -65,12 +88,12 @@ class PipelinePlan:
     def share_buffers(self) -> None:
         """Broadcasts each layer's buffers from the stage that owns the layer."""
         done: set[Tensor] = set()
-        for stage in range(self.dims.pp):
-            modules = [each for layer in self.layers_of_stage(stage) for each in layer if isinstance(each, nn.Module)]
+        for chunk in range(self.chunks):
+            modules = [each for layer in self.layers_of_chunk(chunk) for each in layer if isinstance(each, nn.Module)]
             for buffer in (buffer for module in modules for buffer in module.buffers() if buffer not in done):
                 done.add(buffer)
                 value = buffer.to(ranks.collective_device(buffer.device)).contiguous()
-                dist.broadcast(value, self.dims.rank_of_stage(stage), self.dims.group("pp"))
+                dist.broadcast(value, self.dims.rank_of_stage(chunk % self.dims.pp), self.dims.group("pp"))
                 buffer.data.copy_(value)
 
     @functools.cached_property
@@ -87,11 +110,11 @@ class PipelinePlan:
         return places
 
     def describe(self) -> Iterator[str]:
-        for stage, (start, stop) in enumerate(itertools.pairwise(self.bounds)):
+        for chunk, (start, stop) in enumerate(itertools.pairwise(self.bounds)):
             layers = self.layers[start:stop]
             names = dict.fromkeys([self.names[layers[0][0]], self.names[layers[-1][-1]]])
             numbers = f"layer {start}" if stop == start + 1 else f"layers {start}-{stop - 1}"
-            yield f"stage {stage}: {numbers} ({' to '.join(names)}), {_size(layers):,} parameters"
+            yield f"{self.name_of_chunk(chunk)}: {numbers} ({' to '.join(names)}), {_size(layers):,} parameters"
 
 
 def is_in_stages(module: nn.Module) -> bool:

@@ -3,11 +3,12 @@
 Every stage runs the step on every micro-batch. Layers of earlier stages compute nothing and return placeholders. The
 stage's first layer gets the tensors received from the previous stage. Calling a later stage's layer ends the step, and
 that call's input is sent to the next stage. Masks, positions and labels come from the batch, which every stage has.
+In an interleaved pipeline, each of a stage's chunks runs the step like a stage of its own.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol
 
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dszero.errors import PipelineError
-from dszero.parallel.pipeline.audit import Audit
+from dszero.parallel.pipeline.audit import Audit, uncompiled
 from dszero.parallel.pipeline.calls import Call, Order
+from dszero.parallel.pipeline.lockstep import Lockstep
 from dszero.parallel.pipeline.placeholder import Outline, Placeholder, placeholder_for, require_values
 from dszero.parallel.pipeline.plan import PipelinePlan
 from dszero.state.params import pipeline_stage
@@ -44,6 +46,9 @@ class MicroBatches(Protocol):
     def conclude(self, route: Callable[[Any], AbstractContextManager[None]], is_last: bool) -> None:
         """Finishes the batch, after the last micro-batch's backward."""
 
+    def again(self, correction: float) -> "MicroBatches":
+        """Undoes this run, and returns another of the same batch whose backwards include `correction`."""
+
 
 @dataclass
 class Notes:
@@ -61,6 +66,7 @@ class Crossing:
     tensors: list[Tensor] = field(default_factory=list)
     notes: Notes | None = None
     """Metadata for the next stage. It is None after a failure, and on the last stage."""
+    is_audited: bool = False
 
 
 class EndOfStage(BaseException):
@@ -71,19 +77,26 @@ class Stage:
     """Runs one batch on this stage. After a failure it follows the schedule without computing, so no stage hangs."""
 
     def __init__(
-        self, plan: PipelinePlan, step: MicroBatches, device: torch.device, seed: int, training: bool, audit: bool
+        self,
+        plan: PipelinePlan,
+        steps: Sequence[MicroBatches],
+        lockstep: Lockstep,
+        device: torch.device,
+        seed: int,
+        training: bool,
+        audit: bool,
     ) -> None:
         self.plan = plan
-        self.step = step
-        self.micro_batches = step.count
+        self.steps = dict(zip(plan.own_chunks, steps, strict=True))
+        self.micro_batches = steps[0].count
         self.training = training
         self.device = device
         self.seed = seed
         self.failure: Exception | None = None
         self.has_failed = False
         """Whether this stage or an earlier one has failed."""
+        self._lockstep = lockstep
         self._audits = audit
-        self._index = -1
         self._pass: _Pass | _Routed | None = None
 
     @contextmanager
@@ -109,31 +122,36 @@ class Stage:
             return forward(*args, **kwargs)
         return self._pass.call(module, forward, args, kwargs)
 
-    def forward(self, received: Crossing | None) -> Crossing:
-        self._index += 1
-        if self.failure or (received and received.notes is None):
-            self.has_failed = True
-            return Crossing()
-        audit = Audit() if self._audits and self._index == 0 and not self.plan.dims.is_last_stage else None
-        self._pass = current = _Pass(self, self._index, received, audit)
+    def forward(self, chunk: int, index: int, received: Crossing | None) -> Crossing:
+        crossing = Crossing()
+        with self._noting_failure():
+            if self.failure or (received and received.notes is None):
+                self.has_failed = True
+            else:
+                audit = Audit() if self._audits and index == 0 and chunk < self.plan.chunks - 1 else None
+                current = _Pass(self, chunk, index, received, audit)
+                with replaced(self, "_pass", current):
+                    crossing = current.run()
+        return Crossing() if self.failure else crossing
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         try:
-            return current.run()
+            with self._lockstep.together():
+                yield
         except Exception as error:
-            self.failure = error
-            return Crossing()
-        finally:
-            self._pass = None
+            if not self.failure:
+                self.failure = error
+                self._lockstep.require_company(error)
 
     def backward(self, outputs: Crossing, gradients: Sequence[Tensor | None] | None) -> None:
         """Backpropagates `gradients` from `outputs`. They are None on the last stage, whose output is the loss."""
         given = [None] * len(outputs.tensors) if gradients is None else gradients
         pairs = zip(outputs.tensors, given, strict=True)
         roots = [(each, grad) for each, grad in pairs if each.requires_grad and (gradients is None or grad is not None)]
-        try:
+        with self._noting_failure(), uncompiled() if outputs.is_audited else nullcontext():  # To recompute alike.
             if roots and not self.failure:
                 torch.autograd.backward([each for each, _ in roots], [grad for _, grad in roots])
-        except Exception as error:
-            self.failure = error
 
     def conclude(self) -> None:
         @contextmanager
@@ -144,9 +162,9 @@ class Stage:
             finally:
                 self._pass = None
 
-        if not self.failure and not self.has_failed:
+        for chunk, step in () if self.failure or self.has_failed else self.steps.items():
             rng.reseed(self.device, self.seed, 0)
-            self.step.conclude(route, self.plan.dims.is_last_stage)
+            step.conclude(route, chunk == self.plan.chunks - 1)
 
 
 class _Routed:
@@ -166,11 +184,13 @@ class _Routed:
 
 
 class _Pass:
-    """The forward of one micro-batch on this stage."""
+    """The forward of one micro-batch on one chunk."""
 
-    def __init__(self, stage: Stage, index: int, received: Crossing | None, audit: Audit | None) -> None:
+    def __init__(self, stage: Stage, chunk: int, index: int, received: Crossing | None, audit: Audit | None) -> None:
         self.stage = stage
         self.plan = stage.plan
+        self.chunk = chunk
+        self.step = stage.steps[chunk]
         self.index = index
         self.audit = audit
         self.is_inside_layer = False
@@ -185,7 +205,7 @@ class _Pass:
     def run(self) -> Crossing:
         rng.reseed(self.stage.device, self.stage.seed, self.index)
         try:
-            loss = self.stage.step.run(self.index)
+            loss = self.step.run(self.index)
         except EndOfStage:
             loss = None
         if self._crossing is not None:
@@ -197,8 +217,8 @@ class _Pass:
         if self._crossing is not None:
             raise EndOfStage
         layer = self._order.enter(module)
-        owner = self.plan.stage_of(layer)
-        own = self.plan.dims.pp_rank
+        owner = self.plan.chunk_of(layer)
+        own = self.chunk
         if owner > own:
             self._crossing = self._cut(module, args, kwargs)
             raise EndOfStage
@@ -208,7 +228,7 @@ class _Pass:
             else lambda: self._skip(module)
         )
         is_last = layer == len(self.plan.layers) - 1
-        result = self.stage.step.call_layer(self.plan.names[module], run, (args, kwargs), is_last)
+        result = self.step.call_layer(self.plan.names[module], run, (args, kwargs), is_last)
         # Reseed so all stages have one RNG state after each layer. Not in a checkpoint: recomputation would skip it.
         if owner < own or not _may_be_recomputed():
             rng.reseed(self.stage.device, self.stage.seed, self.index, len(self._calls))
@@ -238,10 +258,11 @@ class _Pass:
         name = self.plan.names[module]
         require_values((args, kwargs), f"is passed to {name}")
         call = Call(name)
+        has_successor = self.chunk < self.plan.chunks - 1
         self.is_inside_layer = True
         try:
             with ExitStack() as scope:
-                if not self.plan.dims.is_last_stage:
+                if has_successor:
                     scope.enter_context(call.noting_hooks(module))
                 if self.audit:
                     scope.enter_context(self.audit.recording(module, call))
@@ -249,7 +270,7 @@ class _Pass:
         finally:
             self.is_inside_layer = False
         self._calls.append(call)
-        if not self.plan.dims.is_last_stage:
+        if has_successor:
             call.result = Outline.of(result)
             self._returned = [(leaf, _version(leaf)) for leaf in tree_leaves(result)]
             if self.audit:
@@ -293,7 +314,7 @@ class _Pass:
             for place, (leaf, version) in enumerate(self._returned)
             if id(leaf) in which and version is not None and version == _version(leaf)
         }
-        return Crossing(tensors, Notes(self._calls, places, unchanged))
+        return Crossing(tensors, Notes(self._calls, places, unchanged), bool(self.audit))
 
 
 def _version(leaf: Any) -> int | None:

@@ -22,7 +22,8 @@ from dszero.errors import ConfigError, StepError
 from dszero.parallel.sequence import collectives
 from dszero.parallel.sequence.attention import FULL_LENGTH, Attention
 from dszero.utils.modules import decoder_blocks, outermost
-from dszero.utils.patching import OwnHook, method_wrapped, replaced
+from dszero.utils.patching import Changes, OwnHook, method_wrapped, replaced, reversible
+from dszero.utils.rng import own_stream
 
 _IGNORED = -100
 _CACHES = ("cache", "past_key_values")
@@ -57,17 +58,31 @@ def _decoder_problems(model: Any, dims: ParallelDims) -> Iterator[str]:
         yield f"{setting} does not work with eager attention. Load {name} with attn_implementation='sdpa'."
     heads = config.num_attention_heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads
+    of_a_rank = " on a tensor-parallel rank" * (dims.tp > 1)
+    heads, key_heads = (max(count // dims.tp, 1) for count in (heads, key_heads))
     fitting = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]
     if size not in fitting:
         nearest = dims.nearest_size(size, fitting.__contains__)
-        yield f"{setting} does not divide {name}'s {heads} heads and {key_heads} key heads. Set it to {nearest}."
+        yield (
+            f"{setting} does not divide {name}'s {heads} heads and {key_heads} key heads{of_a_rank}. "
+            f"Set it to {nearest}."
+        )
 
 
 class SplitDecoder:
-    def __init__(self, model: Any, group: dist.ProcessGroup, attention: Attention, is_on: Callable[[], bool]) -> None:
-        """`is_on` returns whether all ranks of `group` are currently running the same code."""
+    def __init__(
+        self,
+        model: Any,
+        group: dist.ProcessGroup,
+        attention: Attention,
+        is_on: Callable[[], bool],
+        chunk_of: Callable[[nn.Module], int] | None,
+    ) -> None:
+        """`is_on` returns whether all ranks of `group` are running the same code, and `chunk_of` a block's chunk."""
+        self._chunk_of = chunk_of
         self._model = model
         self._group = group
+        self._rank = group.rank()
         self._attention = attention
         self._is_on = is_on
         self._blocks = list(decoder_blocks(model) or ())
@@ -80,23 +95,50 @@ class SplitDecoder:
     def splitting(self) -> Iterator[None]:
         """Patches the model for sequence parallelism. It wraps `forward` because `peft` bypasses the model's hooks."""
         model = self._model
-        head = self._model.get_output_embeddings()
         with ExitStack() as scope:
             for name, wrapper in (("forward", self._forward), ("generate", self._generate)):
                 if hasattr(model, name):
                     scope.enter_context(method_wrapped(model, name, wrapper))
-            for block in self._blocks:
-                scope.enter_context(block.register_forward_pre_hook(OwnHook(self._split_block_input), with_kwargs=True))
-            scope.enter_context(
-                self._blocks[-1].register_forward_hook(OwnHook(self._gather_block_output), with_kwargs=True)
-            )
-            if head is not None:
-                scope.enter_context(head.register_forward_pre_hook(OwnHook(self._split_head_input)))
-                scope.enter_context(head.register_forward_hook(OwnHook(self._gather_logits)))
-                if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
-                    loss = _Loss(self._loss, model.loss_function)
-                    scope.enter_context(replaced(model, "_loss_function", loss))
+            scope.enter_context(self._in_stages(self._chunk_of) if self._chunk_of else self._up_to_the_loss())
             yield
+
+    @reversible
+    def _up_to_the_loss(self) -> Changes:
+        model = self._model
+        for block in self._blocks:
+            yield block.register_forward_pre_hook(OwnHook(self._split_block_input), with_kwargs=True)
+            yield method_wrapped(block, "forward", self._with_own_masks)
+        yield self._blocks[-1].register_forward_hook(OwnHook(self._gather_block_output), with_kwargs=True)
+        if (head := model.get_output_embeddings()) is not None:
+            yield head.register_forward_pre_hook(OwnHook(self._split_head_input))
+            yield head.register_forward_hook(OwnHook(self._gather_logits))
+            if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
+                yield replaced(model, "_loss_function", _Loss(self._loss, model.loss_function))
+
+    @reversible
+    def _in_stages(self, chunk_of: Callable[[nn.Module], int]) -> Changes:
+        """Splits and all-gathers inside each stage's blocks, since a pipeline runs hooks for other stages' too."""
+        last = {chunk_of(block): block for block in self._blocks}.values()
+        for block in self._blocks:
+            yield method_wrapped(block, "forward", functools.partial(self._run_block, block, block in last))
+
+    def _run_block(
+        self, block: nn.Module, is_last: bool, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if FULL_LENGTH not in kwargs:
+            return forward(*args, **kwargs)
+        calls = self._attention.calls
+        args, kwargs = self._split_block_input(block, args, kwargs)
+        output = self._with_own_masks(forward, *args, **kwargs)
+        self._require_attention(calls + 1)
+        return self._gather_block_output(block, args, kwargs, output) if is_last else output
+
+    def _with_own_masks(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Every activation in a block has this rank's tokens or heads, so all dropout there is the rank's own."""
+        if FULL_LENGTH not in kwargs:
+            return forward(*args, **kwargs)
+        with own_stream((args[0] if args else kwargs["hidden_states"]).device, self._rank):
+            return forward(*args, **kwargs)
 
     def _generate(self, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with replaced(self, "_is_on", lambda: False):
@@ -128,12 +170,16 @@ class SplitDecoder:
         if given.get("use_cache") is None and getattr(self._model.config, "use_cache", False):
             for key in (key for key in _CACHES if key in getattr(output, "__dataclass_fields__", ())):
                 output[key] = _NoCache()
-        if self._attention.calls - calls < len(self._blocks):
+        if self._chunk_of is None:
+            self._require_attention(calls + len(self._blocks))
+        return output
+
+    def _require_attention(self, calls: int) -> None:
+        if self._attention.calls < calls:
             raise ConfigError(
                 f"parallel.sequence: some blocks of {type(self._model).__name__} did not attend through transformers' "
                 "attention functions, so they would not see the other ranks' tokens. Remove the setting."
             )
-        return output
 
     def _require_splittable(self, given: dict[str, Any], length: int, has_cache: bool) -> None:
         size = self._group.size()

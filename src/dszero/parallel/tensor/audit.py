@@ -1,50 +1,67 @@
 """Checks in the first step that a tensor plan preserves the model's result, since a wrong plan may not raise."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 
 from dszero.distributed import ranks
 from dszero.errors import ConfigError, StepError, some
-from dszero.parallel.tensor.plan import COLUMN, ROW, SHARED, TensorPlan
+from dszero.parallel import replay
+from dszero.parallel.tensor import weights
+from dszero.parallel.tensor.plan import TensorPlan
+from dszero.parallel.tensor.styles import ATTENTION, COLUMN, ROW, SHARED
 from dszero.state.params import model_parallel
 from dszero.state.sharded_tensor import local
 from dszero.state.view import ShardView
 from dszero.utils.modules import can_be_called
-from dszero.utils.patching import OwnHook
+from dszero.utils.patching import Changes, OwnHook, method_wrapped, replaced_item, reversible
+from dszero.utils.valueless import Valueless
 
 
 @contextmanager
-def comparing_blocks(plan: TensorPlan, view: ShardView) -> Iterator[None]:
-    """Compares one block of each class, at its first call, against a run with all-gathered weights."""
+def comparing_blocks(plan: TensorPlan, view: ShardView, pipeline_layers: Collection[nn.Module]) -> Iterator[None]:
+    """Compares one block of each class, at its first call, against a run with all-gathered weights. A plan from
+    Hugging Face is trusted for the library's own classes."""
     names = {block: name for name, block in plan.module.named_modules()}
     checked: set[type] = set()
+    hosts = plan.dims.group("tp", on_host=True) if pipeline_layers else None
 
-    def compare(block: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        is_whole = any(map(model_parallel.is_gathered, block.parameters()))
-        if type(block) in checked or is_whole or not (view.in_step and plan.module.training):
-            return
-        checked.add(type(block))
+    def is_training() -> bool:
+        return (view.in_step or view.in_micro_batch) and plan.module.training
+
+    def compare(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        is_due = type(block) not in checked and is_training()
+        if is_due and not any(map(model_parallel.is_gathered, block.parameters())):
+            checked.add(type(block))
+            args, kwargs = tree_map(lambda each: None if replay.is_cache(each) else each, (args, kwargs))
+            require_same_result(block, functools.partial(forward, *args, **kwargs))
+        return output
+
+    @torch.compiler.disable
+    def require_same_result(block: nn.Module, run: Callable[[], Any]) -> None:
         with torch.no_grad(), _evaluating(block):
-            sharded = _trace(block, args, kwargs, plan, parts=1)
-            with view.gathered([block], list(block.parameters()), grads=False):
-                unsharded = _trace(block, args, kwargs, plan, parts=plan.dims.tp)
+            sharded = _trace(block, run, plan, parts=1)
+            params = list(block.parameters())
+            with _whole_layers(block, plan) if pipeline_layers else view.gathered([block], params, grads=False):
+                unsharded = _trace(block, run, plan, parts=plan.dims.tp)
         pairs = zip(tree_leaves(sharded), tree_leaves(unsharded), strict=True)
-        if ranks.any_rank(any(_differ(*pair) for pair in pairs if isinstance(pair[0], Tensor))):
+        if any(ranks.all_gather_object(any(_differ(*pair) for pair in pairs if isinstance(pair[0], Tensor)), hosts)):
             raise ConfigError(
-                f"tensor_plan(): {names[block] or 'the module'} gives another result when sharded. Between a "
-                "column and a row layer, take the number of heads from the tensor, as in view(..., -1, head_size), do "
-                "not mix features, and declare a fused layer as ('column', N)."
+                f"parallel.tensor: {names[block] or 'the module'} gives another result when sharded. Between a column "
+                "and a row layer, take the number of heads from the tensor, as in view(..., -1, head_size), and do not "
+                "mix features. In tensor_plan(), declare a fused layer as ('column', N), or leave the block out."
             )
 
     def require_own_input(shared: nn.Module, args: Any) -> None:
-        if shared not in heard and view.in_step and plan.module.training and not torch.is_inference_mode_enabled():
+        is_elsewhere = bool(args) and isinstance(args[0], Valueless)
+        if shared not in heard and is_training() and not (is_elsewhere or torch.is_inference_mode_enabled()):
             heard.add(shared)
             own = args[0].detach().double().square().sum() if args and isinstance(args[0], Tensor) else None
             norms = ranks.all_gather_object(own if own is None else float(own), plan.dims.group("tp", on_host=True))
@@ -56,14 +73,24 @@ def comparing_blocks(plan: TensorPlan, view: ShardView) -> Iterator[None]:
 
     heard: set[nn.Module] = set()
     with ExitStack() as scope:
-        for shared in (each for each, style in plan.styles.items() if style == SHARED):
+        for shared in (each for each, style in plan.styles.items() if style == SHARED and plan.is_the_users):
             scope.enter_context(shared.register_forward_pre_hook(OwnHook(require_own_input)))
         for block in _smallest_blocks(plan.module, plan):
-            scope.enter_context(block.register_forward_hook(OwnHook(compare), with_kwargs=True))
+            is_trusted = not plan.is_the_users and type(block).__module__.startswith("transformers.")
+            if not is_trusted and not any(each in pipeline_layers for each in block.modules() if each is not block):
+                scope.enter_context(method_wrapped(block, "forward", functools.partial(compare, block)))
         yield
 
 
-def _trace(block: nn.Module, args: Any, kwargs: Any, plan: TensorPlan, parts: int) -> list[Any]:
+@reversible
+def _whole_layers(block: nn.Module, plan: TensorPlan) -> Changes:
+    """All-gathers within the tensor-parallel group only, since a pipeline's other ranks are at other layers."""
+    for layer in filter(plan.layers.__contains__, block.modules()):
+        for name, param in list(layer.named_parameters(recurse=False)):
+            yield replaced_item(layer._parameters, name, weights.whole(param))
+
+
+def _trace(block: nn.Module, run: Callable[[], Any], plan: TensorPlan, parts: int) -> list[Any]:
     """Returns the output and this rank's shard of each row layer's input, since a residual can mask output errors."""
     seen: list[Tensor] = []
     own = plan.dims.rank % parts
@@ -72,13 +99,14 @@ def _trace(block: nn.Module, args: Any, kwargs: Any, plan: TensorPlan, parts: in
             scope.enter_context(
                 row.register_forward_pre_hook(lambda _, got: seen.extend(x.chunk(parts, -1)[own] for x in got))
             )
-        return [block.forward(*args, **kwargs), seen]
+        return [run(), seen]
 
 
 def _smallest_blocks(module: nn.Module, plan: TensorPlan) -> list[nn.Module]:
     """Returns the smallest callable submodules that contain both a column and a row layer."""
     inner = [block for child in module.children() for block in _smallest_blocks(child, plan)]
     covered = {each for block in inner for each in block.modules()}
+    covered |= {each.out_proj for each in module.modules() if plan.styles.get(each) == ATTENTION}  # type: ignore[misc]
     styles = {plan.styles.get(each) for each in module.modules() if each not in covered}
     is_callable = can_be_called(module) and module is not plan.module
     return [*inner, module] if styles & {COLUMN, ROW} and is_callable and (inner or {COLUMN, ROW} <= styles) else inner

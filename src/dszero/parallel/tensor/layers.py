@@ -1,69 +1,113 @@
-"""Implements the forward of tensor-parallel linear layers with the autograd functions of DeepSpeed's AutoTP.
+"""Implements the forward of tensor-parallel layers with the autograd functions of DeepSpeed's AutoTP.
 AutoTP itself replaces the layers and parameters with its own, which the user's optimizer and hooks do not know.
 torch's `parallelize_module` also replaces the parameters, with DTensors that DeepSpeed's ZeRO cannot flatten.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from dszero.parallel.tensor.plan import COLUMN, HEAD, ROW, SHARED, TensorPlan
+from dszero.parallel.tensor import attention, dropout, vocabulary
+from dszero.parallel.tensor.plan import TensorPlan
+from dszero.parallel.tensor.styles import ATTENTION, COLUMN, EXPERTS, ROW, SHARED, is_transposed, weight_name
 from dszero.state.gradients import once_differentiable
 from dszero.state.params import model_parallel
 from dszero.state.unguarded import unguarded
-from dszero.utils.patching import OwnHook, method_wrapped
+from dszero.utils.modules import derives_from
+from dszero.utils.patching import Changes, OwnHook, method_wrapped, replaced, reversible
 
 
-@contextmanager
-def sharded_forwards(plan: TensorPlan) -> Iterator[None]:
-    group = plan.dims.group("tp")
-    inputs = _Inputs(group)
-    with ExitStack() as scope:
-        for layer, style in plan.styles.items():
-            if style != SHARED:
-                forward = _Forward(layer, style, group, inputs)
-                scope.enter_context(method_wrapped(layer, "forward", torch.compiler.disable(forward.run)))
-            if style == COLUMN:
-                scope.enter_context(layer.register_forward_pre_hook(OwnHook(torch.compiler.disable(forward.share))))
-            for param in layer.parameters() if style == SHARED else ():
-                was_trained = param.requires_grad
-                param.requires_grad = True  # Hooks need this, and a frozen weight may be unfrozen later.
-                scope.enter_context(param.register_hook(functools.partial(_summed, group)))
-                param.requires_grad = was_trained
-        yield
+@reversible
+def sharded_forwards(plan: TensorPlan, collectives: "Collectives", as_logits: Callable[[Tensor], Tensor]) -> Changes:
+    """`as_logits` turns this rank's shard of a head's output into what the head returns."""
+    group = collectives.group
+    yield replaced(dropout.Local, "tp_rank", group.rank())
+    # A shared weight's gradient has a part from this rank's heads, which the ranks must sum, and may have one that all
+    # have alike, as from a penalty. So gradients are scaled up between the row and column layers, and then averaged.
+    scale = group.size() if SHARED in plan.styles.values() else 1
+    for layer, style in plan.styles.items():
+        if style != SHARED:
+            forward = _Forward(layer, style, collectives, as_logits, scale)
+            yield method_wrapped(layer, "forward", torch.compiler.disable(forward.run))
+        if style == COLUMN:
+            yield layer.register_forward_pre_hook(OwnHook(torch.compiler.disable(forward.share)))
+        for param in layer.parameters() if style == SHARED else ():
+            was_trained = param.requires_grad
+            param.requires_grad = True  # Hooks need this, and a frozen weight may be unfrozen later.
+            yield param.register_hook(functools.partial(_averaged, group))
+            param.requires_grad = was_trained
+    for block in plan.module.modules():
+        is_gpt2 = derives_from(block, "transformers.models.gpt2.modeling_gpt2.GPT2Attention")
+        if is_gpt2 and any(each in plan.styles for each in block.modules()):
+            yield method_wrapped(block, "forward", functools.partial(_with_own_width, block, collectives))
 
 
-def _summed(group: dist.ProcessGroup, gradient: Tensor) -> Tensor:
-    """All-reduces the gradient of a weight between a column and a row layer, which saw only this rank's heads."""
-    dist.all_reduce(total := gradient.clone().contiguous(), group=group)
-    return total
+def _with_own_width(
+    block: Any, collectives: "Collectives", forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """GPT-2 splits its fused layer's output by a stored width."""
+    block.split_size = block.embed_dim // (1 if collectives.is_whole(block.c_proj.weight) else collectives.group.size())
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        block.split_size = block.embed_dim
 
 
-class _Inputs:
-    """All-reduces the gradient of a column layer's input. Layers that share an input, such as the query, key and value
-    projections, share one all-reduce."""
+def _averaged(group: dist.ProcessGroup, gradient: Tensor) -> Tensor:
+    dist.all_reduce(mean := (gradient / group.size()).contiguous(), group=group)
+    return mean
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        from deepspeed.module_inject.layers import ColumnParallel
 
-        self._apply = functools.partial(ColumnParallel.apply, group)
-        self._ranks = group.size()
-        self.latest: tuple[Tensor, int, Tensor] | None = None
+class Collectives:
+    """The all-reduces of a column layer's backward and a row layer's forward. Column layers that share an input, such
+    as the query, key and value projections, share one all-reduce."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        column: Callable[[Tensor], Tensor],
+        row: Callable[[Tensor], Tensor],
+        is_whole: Callable[[Tensor], bool],
+    ) -> None:
+        self.group = group
+        self.is_whole = is_whole
+        self._column = column
+        self._row = row
+        self._latest: list[tuple[Tensor, int, Tensor]] = []
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup) -> "Collectives":
+        from deepspeed.module_inject.layers import ColumnParallel, RowParallel
+
+        return cls(
+            group,
+            functools.partial(ColumnParallel.apply, group),
+            lambda partial: RowParallel.apply(group, partial, False),
+            torch.compiler.disable(model_parallel.is_whole),
+        )
 
     def summing(self, input: Tensor) -> Tensor:
-        return self._apply(input.contiguous())  # ColumnParallel loses the all-reduce of a non-contiguous gradient.
+        return self._column(input.contiguous())  # ColumnParallel loses the all-reduce of a non-contiguous gradient.
 
     def shared(self, input: Tensor) -> Tensor:
         """Returns the input with its gradient averaged, which is also right for user hooks that use it on all ranks."""
-        if self.latest is None or self.latest[0] is not input or self.latest[1] != input._version:
-            self.latest = input, input._version, self.summing(_scaling_gradient(input, 1 / self._ranks))
-        return self.latest[2]
+        for known, version, result in self._latest:
+            if known is input and version == input._version:
+                return result
+        result = self.summing(_scaling_gradient(input, 1 / self.group.size()))
+        self._latest.append((input, input._version, result))
+        return result
+
+    def summed(self, partial: Tensor, bias: Tensor | None = None) -> Tensor:
+        self._latest = []  # They would keep activations alive.
+        output = self._row(partial)  # It is a view, which user code could not modify in place.
+        return output.clone() if bias is None else output + bias.to(output.dtype)
 
 
 def _scaling_gradient(tensor: Tensor, factor: float) -> Tensor:
@@ -73,50 +117,68 @@ def _scaling_gradient(tensor: Tensor, factor: float) -> Tensor:
 
 
 class _Forward:
-    def __init__(self, layer: Any, style: str, group: dist.ProcessGroup, inputs: _Inputs) -> None:
-        from deepspeed.module_inject.layers import GatherFromTensorParallelRegion, RowParallel
-
+    def __init__(
+        self, layer: Any, style: str, collectives: Collectives, as_logits: Callable[[Tensor], Tensor], scale: int
+    ) -> None:
+        self._scale = scale
         self._layer = layer
         self._style = style
-        self._group = group
-        self._inputs = inputs
-        self._sum = RowParallel.apply
-        self._join = GatherFromTensorParallelRegion.apply
+        self._collectives = collectives
+        self._as_logits = as_logits
         self._shared: Tensor | None = None
+
+    @property
+    def _is_whole(self) -> bool:
+        return self._collectives.is_whole(getattr(self._layer, weight_name(self._style)))
 
     def share(self, layer: Any, args: tuple[Any, ...]) -> tuple[Tensor] | None:
         """This pre-hook runs before ZeRO-3's. It must not depend on user hooks, which may exist on one rank only."""
-        is_due = (
-            len(args) == 1
-            and torch.is_grad_enabled()
-            and args[0].requires_grad
-            and not model_parallel.is_gathered(layer.weight)
-        )
-        self._shared = self._inputs.shared(args[0]) if is_due else None
+        is_due = len(args) == 1 and torch.is_grad_enabled() and args[0].requires_grad and not self._is_whole
+        self._shared = self._collectives.shared(args[0]) if is_due else None
         return None if self._shared is None else (self._shared,)
 
-    def run(self, plain: Callable[[Tensor], Tensor], /, input: Tensor) -> Tensor:
-        weight = self._layer.weight
-        bias = self._layer.bias
-        if model_parallel.is_gathered(weight):
-            return plain(input)
-        run = self._as_row if self._style == ROW else self._as_column
+    def run(self, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        layer = self._layer
+        collectives = self._collectives
+        if self._is_whole:
+            return plain(*args, **kwargs)
+        if isinstance(layer, nn.Embedding):
+            with vocabulary.Lookup(layer.weight, collectives.group, collectives.summed):
+                return plain(*args, **kwargs)
+        if self._style == ATTENTION:
+            return attention.attend(layer, collectives.group, collectives.summing, collectives.summed, *args, **kwargs)
+        if self._style == EXPERTS:
+            tokens, choices, scores = inspect.signature(plain).bind(*args, **kwargs).args
+            with unguarded():
+                output = collectives.summed(plain(collectives.summing(tokens), choices, collectives.summing(scores)))
+            return once_differentiable(output, "parallel.tensor")
+        (input,) = *args, *kwargs.values()
+        weight = layer.weight
+        bias = layer.bias
         with unguarded():
-            output = run(input, weight, bias)
-        return once_differentiable(output, "parallel.tensor")
+            if self._style == ROW:
+                input = input if self._scale == 1 else _scaling_gradient(input, self._scale)
+                output = collectives.summed(self._product(input, weight, None), bias)
+            else:
+                output = self._product(self._entered(input), weight, bias)
+                if self._style == COLUMN and self._scale > 1 and output.requires_grad:
+                    base = output if output._base is None else output._base  # An edit in place drops a view's hooks.
+                    base.register_hook(lambda gradient: gradient / self._scale)
+        output = once_differentiable(output, "parallel.tensor")
+        if self._style == COLUMN:
+            return dropout.as_local(output) if layer.training else output
+        return output if self._style == ROW else self._as_logits(output)
 
-    def _as_column(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _product(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not is_transposed(self._layer):
+            return F.linear(input, weight, bias)
+        output = input @ weight
+        return output if bias is None else output + bias.to(output.dtype)
+
+    def _entered(self, input: Tensor) -> Tensor:
         shared = self._shared
         self._shared = None
-        size = self._group.size()
         # A later hook may have replaced the input, using weights that need the full gradient.
-        is_shared = shared is not None and shared.data_ptr() == input.data_ptr()
-        output = F.linear(_scaling_gradient(input, size) if is_shared else self._inputs.summing(input), weight, bias)
-        sizes = [output.shape[-1]] * size
-        return self._join(self._group, output, sizes) if self._style == HEAD else output
-
-    def _as_row(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        self._inputs.latest = None  # It would keep an activation alive.
-        # RowParallel returns a view, which user code could not modify in place.
-        output = self._sum(self._group, F.linear(input, weight), False)
-        return output.clone() if bias is None else output + bias.to(output.dtype)
+        if shared is not None and shared.data_ptr() == input.data_ptr():
+            return _scaling_gradient(input, self._collectives.group.size())
+        return self._collectives.summing(input)

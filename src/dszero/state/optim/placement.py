@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from dszero.config.balance import assign_owners, near_holders
 from dszero.distributed import ranks
+from dszero.distributed.dims import SAME_STAGE
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.gradients import parameters_of
 from dszero.state.optim import whole
@@ -113,4 +114,5 @@ def _candidates(param: Tensor) -> range:
     spec = spec_of(param)
     if spec is None or not spec.stages:
         return range(ranks.world_size())
-    return spec.on_stage(spec.stages[0]).holders()
+    size = spec.dims.size(*SAME_STAGE)
+    return range(spec.stages[0] * size, (spec.stages[0] + 1) * size)

@@ -6,6 +6,7 @@ The engine bypasses the guard: see `dszero.state.unguarded`.
 """
 
 import functools
+import re
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -28,6 +29,7 @@ _NOT_ABOUT_VALUES = {
     "register_post_accumulate_grad_hook", "requires_grad_", "retain_grad", "new_empty", "new_full", "new_ones",
     "new_tensor", "new_zeros", "__dir__", "__hash__",
 }  # fmt: skip
+_EDITS = re.compile(r"[^_]_$|^__(set|setitem|iadd|isub|imul|idiv|itruediv|ipow)__$")
 
 
 def is_guarded(param: Any) -> bool:
@@ -148,6 +150,8 @@ def _for_the_user(
             return provided
         follows_gradient = name not in _ABOUT_SHAPE and name not in ("data", "detach") and not name.endswith("_like")
         is_recorded = follows_gradient and param.requires_grad and torch.is_grad_enabled()
+        if follows_gradient and not _EDITS.search(name) and (whole := _in_step(param, is_recorded)) is not None:
+            return whole
         if name not in _ABOUT_SHAPE and not is_recorded and _is_available(param):
             return param  # The engine has kept it for later, and would overwrite an edit of the shard.
         shard = record_of(param).for_user(sharded_weight(param))
@@ -199,9 +203,11 @@ def _replace_data(param: Any, target: Tensor, value: Tensor, sharded_weight: Cal
 
 def gathered_for(tensor: Any) -> Any:
     """Returns a stand-in for `tensor` that is safe in an op that bypasses the guard, as `Function.apply` does."""
-    if not (is_guarded(tensor) and type(tensor).data is _DATA) or record_of(tensor).holds_model_shard:
+    if not (is_guarded(tensor) and type(tensor).data is _DATA):
         return tensor
     with unguarded():
+        if record_of(tensor).holds_model_shard:
+            return tensor if (whole := _in_step(tensor, True)) is None else whole
         provided = _on_use(tensor)
     return tensor.view_as(tensor) if provided is None else provided
 
@@ -242,7 +248,8 @@ class _Weight(torch.autograd.Function):
             if _on_use(ctx.param) is not ctx.param:  # Autograd can only accumulate into a whole weight.
                 raise ShardError(
                     "The loss uses a sharded weight outside its layer, and cannot be differentiated there. Under "
-                    "`parallel`, compute that term from the layer's output. Outside a run, use `dszero.gathered`."
+                    "`parallel.expert`, compute that term from the layer's output. Outside a run, use "
+                    "`dszero.gathered`."
                 )
         return gradient, None
 
@@ -252,3 +259,10 @@ def _on_use(param: Tensor) -> Tensor | None:
     if record.on_use is None or record.holds_model_shard or record.is_being_saved:
         return None
     return record.on_use(param)
+
+
+def _in_step(param: Tensor, is_needed: bool) -> Tensor | None:
+    record = record_of(param)
+    if record.gather_in_step is None or not record.holds_model_shard or record.is_being_saved:
+        return None
+    return record.gather_in_step(param, is_needed)

@@ -69,6 +69,11 @@ def is_gathered(param: Any) -> bool:
     return spec is not None and record_of(param).set_aside is not None
 
 
+def is_whole(param: Any) -> bool:
+    """Whether this rank has the full weight. In a pipeline it does until the engine starts."""
+    return is_gathered(param) or not is_sharded(param)
+
+
 @torch.inference_mode(False)
 @runs_unguarded
 def all_gather(param: Any, holder: Hashable) -> None:

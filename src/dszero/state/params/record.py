@@ -45,6 +45,8 @@ class ParamRecord:
     """The callers that keep the weight all-gathered."""
     set_aside: Tensor | None = None
     """This rank's model-parallel shard, while the parameter holds the full weight."""
+    gather_in_step: Callable[[Any, bool], Tensor | None] | None = None
+    """Callback that may return the full tensor-parallel weight. It is told whether a `ShardedTensor` would not do."""
     gradient_check: RemovableHandle | None = None
 
     # ZeRO-3

@@ -5,28 +5,30 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dszero.distributed.dims import ZERO, ParallelDims
 from dszero.state.params import model_parallel, module_hooks, pipeline_stage, zero3
 from dszero.state.params.owners import owner_of
-from dszero.state.params.record import drop_record, set_spec, spec_of
+from dszero.state.params.record import drop_record, record_of, set_spec, spec_of
 from dszero.state.spec import ParamSpec
 
 
 def reshard(
     module: nn.Module,
     specs: Mapping[Tensor, ParamSpec],
-    keep_zero3: bool = False,
+    zero3_dims: ParallelDims | None = None,
     synchronize: Callable[[Tensor], None] = lambda _: None,
 ) -> None:
     """Places the parameters in `specs`, in that order, and unshards the others. Every rank must call this.
 
-    `synchronize` makes a full parameter equal on all ranks before it is sharded.
+    ZeRO-3's partitions stay if they suit `zero3_dims`. `synchronize` makes a full parameter equal on all ranks before
+    it is sharded.
     """
     try:
         for param in dict.fromkeys([*specs, *module.parameters()]):
             if zero3.is_partitioned(param):
                 zero3.adopt(param)  # The user's own `zero.Init` may have partitioned it.
             spec = specs.get(param)
-            if _layout(spec_of(param)) == _layout(spec) and (keep_zero3 or not zero3.is_partitioned(param)):
+            if _layout(spec_of(param)) == _layout(spec) and _suits(param, zero3_dims):
                 continue
             if owner := owner_of(param):
                 owner.unshard(param)
@@ -54,8 +56,14 @@ def _place(param: Tensor, spec: ParamSpec) -> None:
     set_spec(param, spec)
     if spec.is_model_sharded:
         model_parallel.place(param)
-    if spec.stages:
+    elif spec.stages:
         pipeline_stage.place(param)
+
+
+def _suits(param: Tensor, zero3_dims: ParallelDims | None) -> bool:
+    if not zero3.is_partitioned(param):
+        return True
+    return zero3_dims is not None and record_of(param).spec.dims.size(*ZERO) == zero3_dims.size(*ZERO)
 
 
 def _layout(spec: ParamSpec | None) -> tuple[Any, ...] | None:

@@ -22,11 +22,11 @@ def is_partitioned(param: Tensor) -> bool:
     return "ds_tensor" in vars(param)
 
 
-def adopt(param: Any) -> ParamRecord:
-    """Records the placement of a parameter that DeepSpeed has partitioned, and guards it."""
+def adopt(param: Any, dims: ParallelDims | None = None) -> ParamRecord:
+    """Records the placement of a parameter that DeepSpeed has partitioned, by default among all, and guards it."""
     spec = spec_of(param)
     if spec is None or "dp_shard" not in spec.placements:
-        spec = spec or ParamSpec(param.ds_shape, ParallelDims(world_size=ranks.world_size(), rank=ranks.rank()))
+        spec = spec or ParamSpec(param.ds_shape, dims or ParallelDims(world_size=ranks.world_size(), rank=ranks.rank()))
         set_spec(param, spec.placed("dp_shard", FlatShard()))
         guard.guard(param, _for_edits)
         vars(param)["partition"] = functools.partial(_partition_with_edits, param, vars(param)["partition"])

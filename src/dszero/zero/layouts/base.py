@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dszero.distributed.dims import ParallelDims
 from dszero.distributed.order import CollectiveOrder
 from dszero.state.masters import MasterShard, merge_edits
 from dszero.state.optim.flat import State
@@ -34,8 +35,9 @@ class Layout(ABC):
     late_anywhere: Sequence[Tensor] = ()
     """The parameters for which some rank had one of `late_gradients` in the last backward."""
 
-    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter], dims: ParallelDims) -> None:
         self.engine = engine
+        self.dims = dims
         self.patches = ExitStack()
         self.shards: dict[Tensor, MasterShard] = {}
         self.late_gradients: dict[Tensor, Tensor] = {}

@@ -33,7 +33,7 @@ class ExpertLayout(Layout):
     that counterpart is frozen or unused, so that all ranks fill their buckets identically."""
 
     def __init__(self, inner: Layout, params: Sequence[nn.Parameter], counterparts: dict[Tensor, Tensor]) -> None:
-        super().__init__(inner.engine, params)
+        super().__init__(inner.engine, params, inner.dims)
         self.inner = inner
         self._counterparts = counterparts
         self.can_defer = inner.can_defer

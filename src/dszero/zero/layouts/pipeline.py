@@ -1,7 +1,6 @@
 """Layout for pipeline parallelism. Each pipeline stage holds some of the weights, under ZeRO stage 0 or 1."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,6 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.distributed import ranks
-from dszero.distributed.dims import ParallelDims
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.masters import MasterShard
 from dszero.state.params import pipeline_stage
@@ -27,10 +25,13 @@ class PipelineLayout(Layout):
 
     can_defer = True
 
-    def __init__(self, engine: Any, params: Sequence[nn.Parameter], inner: Layout, dims: ParallelDims) -> None:
-        super().__init__(engine, params)
+    def __init__(self, inner: Layout, params: Sequence[nn.Parameter], state_device: torch.device) -> None:
+        super().__init__(inner.engine, params, dims := inner.dims)
         self.inner = inner
-        self._dims = dims
+        self._state_device = state_device
+        self._unstepped: list[Tensor] = []
+        self.reuses_gradient_memory = inner.reuses_gradient_memory
+        self.overwrites_gradients = inner.overwrites_gradients
         self.patches = inner.patches
         own = {index: inner.shards[param].split for index, param in enumerate(params) if param in inner.shards}
         splits = {index: split for each in ranks.all_gather_object(own) for index, split in each.items()}
@@ -44,15 +45,18 @@ class PipelineLayout(Layout):
 
     def _shard(self, param: Tensor, split: FlatShardSpec) -> MasterShard:
         own = self.inner.shards.get(param)
-        master = own.master.data.view(-1) if own else param.new_empty(0, dtype=torch.float32)
+        master = own.master.data.view(-1) if own else torch.empty(0, dtype=torch.float32, device=self._state_device)
         return MasterShard(split, shape_of(param), master)
 
     def _owner(self, param: Tensor) -> int:
-        return self._dims.rank_of_stage(record_of(param).spec.stages[0])
+        return self.dims.rank_of_stage(record_of(param).spec.stages[0])
 
     @override
     def members(self, stepped: Sequence[Tensor]) -> Sequence[Tensor]:
-        return list(self.shards)
+        """All go with the engine's first group, since stages differ in their groups and must step together."""
+        members = self._unstepped
+        self._unstepped = []
+        return members
 
     @override
     def before_backward(self, held: dict[Tensor, Tensor]) -> Collection[Tensor]:
@@ -64,6 +68,7 @@ class PipelineLayout(Layout):
             gradient = torch.zeros_like(param) if param.grad is None else param.grad.contiguous()
             dist.reduce(gradient, self._owner(param), group=self._ties[param])
             param.grad = gradient if pipeline_stage.is_owned(param) else None
+        self.inner.before_reduction([param for param in used if param in self.inner.shards], alike)
 
     @override
     def include(self, param: Tensor) -> None:
@@ -73,7 +78,12 @@ class PipelineLayout(Layout):
     @override
     def take_reduced(self, params: Collection[Tensor]) -> dict[Tensor, Tensor]:
         own = self.inner.take_reduced([param for param in params if param in self.inner.shards])
-        return {param: own[param].reshape(-1) if param in own else param.new_empty(0) for param in params}
+        return {param: own[param].reshape(-1) if param in own else self._no_gradient(param) for param in params}
+
+    def _no_gradient(self, param: Tensor) -> Tensor:
+        """Returns an empty shard with the dtype of the others. Offloaded gradients are in fp32."""
+        dtype = torch.float32 if self.overwrites_gradients else param.dtype
+        return torch.empty(0, dtype=dtype, device=self._state_device)
 
     @override
     def follow_edits(self) -> None:
@@ -85,6 +95,7 @@ class PipelineLayout(Layout):
 
     @override
     def step(self, state_of: StateOf) -> None:
+        self._unstepped = list(self.shards)
         self.inner.step(state_of)
         for param, group in self._ties.items():
             param.data = param.data.contiguous()

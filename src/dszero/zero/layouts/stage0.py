@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from dszero.config.resolve import bucket_size
 from dszero.distributed import ranks
+from dszero.distributed.dims import ParallelDims
 from dszero.state.masters import MasterShard
 from dszero.state.params import model_parallel
 from dszero.state.params.record import record_of, shape_of
@@ -19,8 +20,8 @@ from dszero.zero.patches import reduction
 class Stage0Layout(Layout):
     can_defer = True
 
-    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
-        super().__init__(engine, params)
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter], dims: ParallelDims) -> None:
+        super().__init__(engine, params, dims)
         bucket = bucket_size(sum(param.numel() for param in params), stage=0)
         self.patches.enter_context(reduction.external_backward_at_stage_0(engine))
         self.patches.enter_context(reduction.small_buckets_at_stage_0(engine, bucket))

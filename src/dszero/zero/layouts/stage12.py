@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.distributed import ranks
+from dszero.distributed.dims import ParallelDims
 from dszero.state.flat_shard import FlatShardSpec
 from dszero.state.masters import MasterShard
 from dszero.state.params.record import model_spec_of, shape_of, spec_of
+from dszero.state.spec import ParamSpec
 from dszero.state.unguarded import runs_unguarded
 from dszero.utils.patching import drop_attributes
 from dszero.utils.recycling import Recycler
@@ -22,8 +24,8 @@ from dszero.zero.patches.experts import is_expert
 
 
 class Stage12Layout(Layout):
-    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
-        super().__init__(engine, params)
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter], dims: ParallelDims) -> None:
+        super().__init__(engine, params, dims)
         self.zero = zero = engine.optimizer
         self.can_defer = not zero.partition_gradients
         self._process = zero.process_gradients
@@ -59,17 +61,14 @@ class Stage12Layout(Layout):
         members = zero.round_robin_bit16_groups[group]
         master = zero.single_partition_of_fp32_groups[group]
         own = zero.parallel_partitioned_bit16_groups[group][place]
-        # In a pipeline, the buffer is partitioned over the ranks of one stage.
-        first = 0 if model_spec_of(members[0]) else ranks.rank() - place
         if master.dtype == own.dtype and not zero.cpu_offload:
             master.data = own.data  # Saves a copy, and makes edits of the weights apply to the master.
             zero._link_all_hp_params()
         else:
             self.copies.append((master.data, own.data))
         for param, offset in zip(members, zero.round_robin_bit16_offsets[group], strict=True):
-            split = FlatShardSpec(param.numel(), master.numel(), offset + first * master.numel())
-            if spec := model_spec_of(param):
-                split = spec.over_all_ranks(split)
+            spec = spec_of(param) or ParamSpec(param.shape, self.dims)
+            split = spec.partitioned(FlatShardSpec(param.numel(), master.numel(), offset))
             yield param, MasterShard(split, shape_of(param), master.data[split.in_partition(ranks.rank())])
 
     @override

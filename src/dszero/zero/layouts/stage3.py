@@ -66,7 +66,7 @@ def partition(
                 param.ds_tensor.data = param.ds_tensor.data.to("cpu" if is_offloaded else device, param.dtype)
                 param.data = param.data.to(device)
                 param.ds_persist = False  # An earlier engine may have set it.
-                zero3.adopt(param).is_offloaded = is_offloaded
+                zero3.adopt(param, dims).is_offloaded = is_offloaded
     finally:  # After a failure, the front end's teardown still moves the module.
         module_hooks.install(module)
 
@@ -76,8 +76,8 @@ class Stage3Layout(Layout):
     _order: CollectiveOrder | None = None
     _branching: Stage3Branching | None = None
 
-    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
-        super().__init__(engine, params)
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter], dims: ParallelDims) -> None:
+        super().__init__(engine, params, dims)
         self.zero = zero = engine.optimizer
         self._arrived: set[Tensor] = set()
         self.gathering = Gathering(engine.module, zero.parameter_offload if params else zero)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from dszero.distributed import ranks
+from dszero.distributed.dims import ParallelDims
 from dszero.state.masters import merge_edits
 from dszero.state.params.record import record_of
 from dszero.state.sharded_tensor import ShardedTensor
@@ -28,8 +29,8 @@ class OffloadedStage12Layout(Stage12Layout):
     _after_step: Tensor | None = None
     """Checksums of the blocks of on-device weights after the last step."""
 
-    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
-        super().__init__(engine, params)
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter], dims: ParallelDims) -> None:
+        super().__init__(engine, params, dims)
         zero = self.zero
         self.patches.enter_context(patches.no_offloaded_norms(zero))
         buffers = {param: zero.single_partition_of_fp32_groups[group].grad for param, group in self.group_of.items()}
@@ -74,8 +75,8 @@ class OffloadedStage3Layout(Stage3Layout):
     _state_of: StateOf
     _has_merged = False
 
-    def __init__(self, engine: Any, params: Sequence[nn.Parameter]) -> None:
-        super().__init__(engine, params)
+    def __init__(self, engine: Any, params: Sequence[nn.Parameter], dims: ParallelDims) -> None:
+        super().__init__(engine, params, dims)
         self.copies = []
         self._loans: dict[int, Loan] = {}
         if params:

@@ -119,4 +119,4 @@ class Bucket:
 
 def _is_held_by(split: FlatShardSpec | None, rank: int) -> bool:
     """Whether `rank` alone has the whole tensor, so that it steps its master in place and no rank waits for it."""
-    return split is not None and split.holders() == range(rank, rank + 1)
+    return split is not None and len(split.holders()) == 1 and rank in split.holders()

@@ -26,9 +26,9 @@ class Exchange:
 
     def gather(self, shard: Tensor, split: FlatShardSpec, owner: int, whole: Tensor | None) -> None:
         self._is_needed = True
-        if not split.is_duplicate(ranks.rank()):
+        if split.is_same_copy(ranks.rank(), owner):
             _add(self._outgoing, owner, shard)
-        for source in split.owners() if whole is not None else ():
+        for source in split.owners_near(owner) if whole is not None else ():
             _add(self._incoming, source, whole[split.of(source)])  # type: ignore[index]
 
     def scatter(self, whole: Tensor | None, split: FlatShardSpec, owner: int, shard: Tensor) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dszero.distributed.dims import SAME_SHARD, ParallelDims
+from dszero.distributed.dims import ZERO_OF_EXPERTS, ParallelDims
 from dszero.state.params.record import record_of, spec_of
 from dszero.utils.patching import Changes, do_nothing, on_exit, replaced, replaced_item
 from dszero.zero.patches.registry import patch
@@ -29,7 +29,7 @@ def mark_for_partitioning(param: Any) -> None:
     if is_expert(param):
         param.ds_zero_placement_family = "autoep_expert"
         param.ds_zero_partition_group_name = _NAME
-        param.ds_zero_partition_process_group = record_of(param).spec.dims.group(*SAME_SHARD)
+        param.ds_zero_partition_process_group = record_of(param).spec.dims.group(*ZERO_OF_EXPERTS)
 
 
 @patch
@@ -41,7 +41,7 @@ def own_expert_groups(deepspeed: Any, module: nn.Module, dims: ParallelDims) -> 
     if dims.ep > 1:
         groups = deepspeed.utils.groups
         yield replaced_item(groups._EXPERT_PARALLEL_GROUP, _NAME, dims.group("ep"))
-        yield replaced_item(groups._EXPERT_DATA_PARALLEL_GROUP, _NAME, dims.group(*SAME_SHARD))
+        yield replaced_item(groups._EXPERT_DATA_PARALLEL_GROUP, _NAME, dims.group(*ZERO_OF_EXPERTS))
 
 
 def _set_marks(param: Tensor, marks: dict[str, Any]) -> dict[str, Any]:

@@ -29,14 +29,16 @@ _COUNTED = ("_update_count", "_forward_cache", "_num_vals_seen")
 class Metrics:
     """Updates metrics per micro-batch, but aggregators (which may take a reduced value) in the whole-batch pass."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, has_own_state: bool) -> None:
+        """With `has_own_state` it updates copies of the state, since the step may run several times."""
         self._module = module
+        self._has_own_state = has_own_state
         self._blanks: dict[str, Metric] = {}
         self._copies: dict[Call, Metric] = {}
         """Metric copies that accumulate all micro-batches, since a batch's value is not the mean of theirs."""
         self.by_name: dict[str, Metric] = {}
         self._is_in_metric = False
-        self._saved: dict[Metric, dict[str, Any]] = {}
+        self._saved: dict[int, tuple[nn.Module, dict[str, Any]]] = {}
 
     def begin_batch(self, is_split: bool) -> None:
         self.by_name = dict(_named_metrics(self._module))
@@ -53,6 +55,22 @@ class Metrics:
                 self._copies = {}
         for each in self._copies.values():
             each.reset()
+        distinct = {id(each): each for each in self.by_name.values()}  # A metric's hash changes with its state.
+        self._own = [(each, _state_of(each)) for each in distinct.values() if self._has_own_state]
+
+    @contextmanager
+    def in_own_state(self) -> Iterator[None]:
+        def swap() -> None:
+            for metric, state in self._own:
+                current = {key: vars(metric)[key] for key in state}
+                vars(metric).update(state)
+                state.update(current)
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
 
     @contextmanager
     def _routed(self, call: Callable[..., Any], naming: Naming) -> Iterator[None]:
@@ -135,7 +153,7 @@ class Metrics:
             result = self._values.get(key) if method == "forward" else None
             if method == "compute" or (key[1] if method == "reset" else _aggregates(metric)):
                 for each in metric.modules():
-                    self._saved.setdefault(each, _state_of(each))  # type: ignore[arg-type]
+                    self._saved.setdefault(id(each), (each, _state_of(each)))
                 args, kwargs = tree_map_only(Tensor, lambda each: whole.resolve(each).detach(), (args, kwargs))
                 self._emptied.update([key[0]] * (method == "reset"))
                 result = original(*args, **kwargs)
@@ -151,7 +169,7 @@ class Metrics:
         try:
             yield
         except Exception:
-            for metric, state in self._saved.items():
+            for metric, state in self._saved.values():
                 vars(metric).update(state)
             raise
 

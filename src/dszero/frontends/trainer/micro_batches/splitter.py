@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from dszero.config.pipeline import even_bounds, micro_batch_count
+from dszero.config.pipeline import chunks_per_stage, even_bounds, micro_batch_count
 from dszero.errors import PipelineError, some
 from dszero.frontends.trainer.micro_batches.logs import repeat_logs
 from dszero.frontends.trainer.micro_batches.metrics import Metrics
@@ -18,31 +18,43 @@ from dszero_configs.schema import PipelineConfig
 
 
 class StepSplitter:
-    def __init__(self, trainer: Trainer, config: PipelineConfig, view: ShardView) -> None:
+    def __init__(self, trainer: Trainer, config: PipelineConfig, view: ShardView, may_run_twice: bool) -> None:
         self.trainer = trainer
         self.module = trainer.lightning_module
         self.view = view
         self._config = config
-        self._metrics = Metrics(self.module)
+        chunks = chunks_per_stage(config)
+        self._metrics = [Metrics(self.module, has_own_state=chunks > 1 or may_run_twice) for _ in range(chunks)]
         self._dimensions: Dimensions = {}
 
-    def split(self, step: Callable[[Any], Any], batch: Any, training: bool, loss_scale: float | None) -> MicroSteps:
+    def split(
+        self,
+        step: Callable[[Any], Any],
+        batch: Any,
+        training: bool,
+        loss_scale: float | None,
+        agree: Callable[[int], int],
+    ) -> list[MicroSteps]:
         rows = batches.rows_of(batch, self._config.micro_batches != 1)
-        count = micro_batch_count(self._config, rows)
+        count = agree(micro_batch_count(self._config, rows))
         if count > 1 and (problems := list(_batch_statistics_problems(self.module))):
             raise PipelineError(*problems)
         scale = None
         if training:
             scale = (loss_scale or 1.0) / self.trainer.accumulate_grad_batches
             self._free_spent_gradients()
-        return MicroSteps(self.module, step, batch, even_bounds(rows, count), self._metrics, scale, self._dimensions)
+        bounds = even_bounds(rows, count)
+        return [
+            MicroSteps(self.module, step, batch, bounds, metrics, scale, self._dimensions, is_repeat=turn > 0)
+            for turn, metrics in enumerate(self._metrics)
+        ]
 
     def merge(self, results: list[Results | None]) -> Any:
         given = [each or Results() for each in results]
         self.trainer.should_stop = any(each.should_stop for each in given)
         for each in given:
-            self._metrics.apply(each.metrics)
-        repeat_logs(self.module, self._metrics, [each.logs for each in given])
+            self._metrics[0].apply(each.metrics)
+        repeat_logs(self.module, self._metrics[0], [each.logs for each in given])
         return given[-1].output
 
     def _free_spent_gradients(self) -> None:

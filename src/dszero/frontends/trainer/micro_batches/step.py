@@ -38,7 +38,8 @@ class Results:
 class MicroSteps:
     """Runs one batch's micro-batches. `scale` multiplies the loss for the backward, and is None in evaluation.
 
-    `dimensions` caches the batch dimension of each layer output, and is shared across batches.
+    `dimensions` caches the batch dimension of each layer output, and is shared across batches. `is_repeat` says that
+    an earlier chunk on this rank runs the step too. `known` is the `correction` that an earlier run of the batch found.
     """
 
     def __init__(
@@ -50,7 +51,13 @@ class MicroSteps:
         metrics: Metrics,
         scale: float | None,
         dimensions: Dimensions,
+        is_repeat: bool,
+        known: float = 1.0,
     ) -> None:
+        batch = batches.mapped(batch, _copied) if is_repeat else batch
+        self._is_repeat = is_repeat
+        self._known = known
+        self._bounds = bounds
         self._dimensions = dimensions
         self._before = attributes.Snapshot(module)
         self._module = module
@@ -66,7 +73,11 @@ class MicroSteps:
         self._passes: list[Logs] = []
         self._outputs: list[Any] = []
         self._weighting = Weighting(len(self._rows))
-        self._declared = DeclaredWeighting(self._rows) if hasattr(module, "pipeline_weight") else None
+        self._declared = (
+            DeclaredWeighting(list(map(module.pipeline_weight, self._batches)))  # type: ignore[arg-type]
+            if hasattr(module, "pipeline_weight")
+            else None
+        )
         self._after_model: dict[str, Any] | None = None
         self.logs: dict[Key, Entry] = {}
         self.output: Any = None
@@ -76,17 +87,27 @@ class MicroSteps:
         metrics.begin_batch(is_split=self.count > 1)
 
     def results(self) -> Results | None:
-        own = Results(self.logs, self._metrics.changes(), self.output, bool(self._module.trainer.should_stop))
+        with self._metrics.in_own_state():
+            own = Results(self.logs, self._metrics.changes(), self.output, bool(self._module.trainer.should_stop))
         return own if own.logs or own.metrics or own.output is not None or own.should_stop else None
+
+    def again(self, correction: float) -> "MicroSteps":
+        self._before.restore(self._before.changed())
+        self._before.shorten_lists()
+        batch = self._batches[0] if self._whole is None else self._whole
+        arguments = self._bounds, self._metrics, self._scale, self._dimensions, self._is_repeat
+        return MicroSteps(self._module, self._step, batch, *arguments, correction)
 
     def run(self, index: int) -> Tensor | None:
         batch = self._batches[index]
         self._after_model = None
-        if self._declared:
-            self._declared.note(self._module.pipeline_weight(batch))  # type: ignore[operator]
+        if self._is_repeat and self.count == 1:  # No whole-batch pass follows, to count the step once.
+            self._before.restore(self._before.changed())
+            self._before.shorten_lists()
         self._passes.append(logs := Logs(self._metrics, self._logged))
         with ExitStack() as scope:
             scope.enter_context(replaced(self._module, "log", logs.note))
+            scope.enter_context(self._metrics.in_own_state())
             if len(self._rows) > 1:
                 trace = Trace(batches.leaves_of(batch), self._buffers, self._rows[index], sum(self._rows))
                 self._traces.append(trace)
@@ -95,10 +116,10 @@ class MicroSteps:
             output = self._step(batch)
         self._require_no_side_effects()
         self._outputs.append(batches.mapped(output, self._returned))
-        share = None if self._scale is None else self._share_of(_loss_in(output))
+        share = None if self._scale is None else self._share_of(_loss_in(output), index)
         for trace in self._traces[-1:]:
             trace.terms.clear()
-        return None if share is None or self._scale is None else share * self._scale
+        return None if share is None or self._scale is None else share * (self._scale * self._known)
 
     def call_layer(self, name: str, run: Callable[[], Any], arguments: Any, is_last: bool) -> Any:
         logs = self._passes[-1]
@@ -139,10 +160,10 @@ class MicroSteps:
             value = value if record is None or record.value is None else record.value
         return _detached(value)
 
-    def _share_of(self, loss: Tensor) -> Tensor | None:
+    def _share_of(self, loss: Tensor, index: int) -> Tensor | None:
         if not self._traces:
             return loss.float()
-        return self._declared.share(loss) if self._declared else self._weighting.share(loss, self._traces[-1])
+        return self._declared.share(loss, index) if self._declared else self._weighting.share(loss, self._traces[-1])
 
     def conclude(self, route: Callable[[Any], Any], is_last: bool) -> None:
         """Computes the whole batch's logs, output and gradients. Within `route(fn)`, layer calls go to `fn`."""
@@ -150,6 +171,10 @@ class MicroSteps:
             self.logs = self._passes[0].entries
             self.output = self._outputs[0] if is_last else None
             return
+        with self._metrics.in_own_state():
+            self._combine(route, is_last)
+
+    def _combine(self, route: Callable[[Any], Any], is_last: bool) -> None:
         self._metrics.end_micro_batches()
         logged = merge_logs(self._passes, self._rows)
         # The whole-batch pass skips the layers and lacks the earlier stages' values, so keep those logs from here.
@@ -162,7 +187,7 @@ class MicroSteps:
             except Exception as error:
                 loss = whole = None
                 self._merge_as_declared(error, is_last)
-            if is_last and self._scale is not None:
+            if is_last and self._scale is not None and not self._declared:
                 self._complete_gradients(loss, whole)
 
     def _find_whole_batch(self, route: Any, is_last: bool, counters: list[str]) -> tuple[Any, WholeBatch]:
@@ -242,18 +267,13 @@ class MicroSteps:
             update()
 
     def _complete_gradients(self, loss: Any, whole: WholeBatch | None) -> None:
-        assert self._scale is not None
-        if self._declared:
-            correction = self._declared.correction()
-        else:
-            assert whole is not None
-            correction = self._weighting.correction(loss, whole)
+        assert self._scale is not None and whole is not None
+        correction = self._weighting.correction(loss, whole) / self._known
         self.correction = 1.0 if math.isclose(correction, 1.0) else correction
         gradients = [param.grad for param in self._module.parameters() if param.grad is not None]
         if self.correction != 1 and gradients:
             torch._foreach_mul_(gradients, self.correction)
-        if not self._declared:  # A weight may also enter the loss directly, as in a regularization term.
-            (loss.float().sum() * self._scale).backward()
+        (loss.float().sum() * self._scale).backward()  # A weight may also enter the loss directly, as in a penalty.
 
 
 def _loss_in(output: Any) -> Tensor:

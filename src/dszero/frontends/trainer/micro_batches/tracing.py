@@ -21,6 +21,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dszero.frontends.trainer.micro_batches.reductions import Partial, includes_first_dimension, partial_of
+from dszero.parallel.pipeline.audit import uncompiled
 from dszero.parallel.pipeline.placeholder import PLAIN, Placeholder
 
 MOST_KEPT = 2**20
@@ -276,7 +277,7 @@ class Trace(Naming):
         """Runs a layer. Only the last one is traced, since it may compute the loss and tracing is slow."""
         call = self._enter_layer(name)
         earlier = set(self.terms)
-        with nullcontext() if is_last else self.paused():
+        with uncompiled() if is_last else self.paused():
             result = run()
         with self.paused():
             leaves, structure = tree_flatten(result)

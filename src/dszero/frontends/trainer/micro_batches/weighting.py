@@ -112,26 +112,22 @@ class Weighting:
 class DeclaredWeighting:
     """Weights the micro-batch losses by the module's `pipeline_weight` hook."""
 
-    def __init__(self, rows: list[int]) -> None:
-        self.weights: list[float | None] = []
+    def __init__(self, weights: list[Any]) -> None:
+        self.weights = list(map(_checked, weights))
         """Weight of each micro-batch, or None if the losses are summed."""
-        self._rows = rows
-        self._expected = 0.0
+        self._total = sum(weight or 0 for weight in self.weights)
 
-    def note(self, weight: Any) -> None:
-        is_number = isinstance(weight, Real) or (isinstance(weight, Tensor) and weight.numel() == 1)
-        if not (0 <= float(weight) < math.inf if is_number else isinstance(weight, str) and weight == "sum"):
-            raise PipelineError(f"pipeline_weight returned {weight!r}. Return one number from 0, or 'sum'.")
-        self.weights.append(float(weight) if is_number else None)
-
-    def share(self, loss: Tensor) -> Tensor | None:
-        if (weight := self.weights[-1]) is None:
+    def share(self, loss: Tensor, index: int) -> Tensor | None:
+        if (weight := self.weights[index]) is None:
             return loss.float()
-        self._expected = self._expected or weight * sum(self._rows) / self._rows[len(self.weights) - 1]
-        return loss.float() * (weight / self._expected) if weight else None
+        return loss.float() * (weight / self._total) if weight else None
 
-    def correction(self) -> float:
-        return self._expected / sum(weight or 0 for weight in self.weights) if self._expected else 1.0
+
+def _checked(weight: Any) -> float | None:
+    is_number = isinstance(weight, Real) or (isinstance(weight, Tensor) and weight.numel() == 1)
+    if not (0 <= float(weight) < math.inf if is_number else isinstance(weight, str) and weight == "sum"):
+        raise PipelineError(f"pipeline_weight returned {weight!r}. Return one number from 0, or 'sum'.")
+    return float(weight) if is_number else None
 
 
 def _refusal(flaw: str) -> PipelineError:
