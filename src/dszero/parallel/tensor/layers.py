@@ -170,10 +170,7 @@ class _Forward:
         return output if self._style == ROW else self._as_logits(output)
 
     def _product(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not is_transposed(self._layer):
-            return F.linear(input, weight, bias)
-        output = input @ weight
-        return output if bias is None else output + bias.to(output.dtype)
+        return F.linear(input, weight.t() if is_transposed(self._layer) else weight, bias)
 
     def _entered(self, input: Tensor) -> Tensor:
         shared = self._shared
