@@ -44,8 +44,8 @@ def group_of(members: Iterable[int], on_host: bool = False) -> dist.ProcessGroup
 def _group(world: dist.ProcessGroup, members: tuple[int, ...], purpose: str | None) -> dist.ProcessGroup:
     if purpose is None and len(members) == world_size():
         return world
-    timeout = world._get_backend(collective_device(torch.device("cpu"))).options._timeout
-    return dist.new_group(list(members), timeout, backend="gloo" if purpose else None)
+    options = world._get_backend(collective_device(torch.device("cpu"))).options  # A fake group has none.
+    return dist.new_group(list(members), options and options._timeout, backend="gloo" if purpose else None)
 
 
 def forget_groups() -> None:
