@@ -178,7 +178,7 @@ def test_the_next_weight_is_prefetched_beside_one_that_is_larger_than_the_bucket
         on_train_start=lambda *_: model.embed.register_forward_pre_hook(lambda *_: seen.append(ahead.ds_status.name))
     )
     zero = {"stage3_param_persistence_threshold": 0, "stage3_max_live_parameters": most_live}
-    with mock.patch("dszero.config.resolve.bucket_size", lambda _: 1000):
+    with mock.patch("dszero.config.resolve.bucket_size", lambda *_: 1000):
         fit(3, model, {"deepspeed": {"zero_optimization": zero}}, callbacks=[watch])
     assert seen[-1] == status
 
