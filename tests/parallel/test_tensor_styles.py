@@ -263,6 +263,20 @@ def test_ranks_draw_their_own_masks_for_their_own_features_only():
     assert [are_alike(each) for each in masks.values()] == [False, True]
 
 
+@pytest.mark.compiles
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)])
+def test_compiled_ranks_draw_their_own_masks_too(backend):
+    torch.compiler.reset()
+    model, masks = llama(num_hidden_layers=2), []
+    mlp = model.model.model.layers[0].mlp
+    mlp.act_fn = nn.Dropout()
+    mlp.down_proj.register_forward_pre_hook(torch.compiler.disable(lambda _, args: masks.append(args[0] == 0)))
+    train(2, model, settings={"compile": {"method": "torch", "backend": backend}}, max_steps=1)
+    assert model.trainer.strategy.compile_report["graphs"]
+    assert not are_alike(masks[-1].flatten().tolist())
+
+
 @pytest.mark.ranks(2)
 def test_an_adapters_dropout_follows_its_input():
     model = with_lora(lora_dropout=0.5)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from dszero.utils.patching import Changes, replaced, reversible
 from dszero.utils.rng import own_stream
 
 _RANDOM = re.compile(r"rand|dropout|bernoulli|gumbel|rrelu|attention|attn|^(normal|uniform)_?$")
@@ -33,6 +34,9 @@ class Local(Tensor):
         ):
             args, kwargs = tree_map_only(cls, _plain, (args, kwargs))
             return func(*args, **kwargs)
+        if _computes_gradients():  # A compiled backward takes only plain gradients from the one before it.
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
         if is_random:
             return _in_own_stream(func, types, args, kwargs)
         if func is Tensor.detach and not torch.compiler.is_compiling():
@@ -47,11 +51,26 @@ class Local(Tensor):
         return _plain(self).clone()
 
 
+@reversible
+def marking(tp_rank: int) -> Changes:
+    from torch._functorch import config
+
+    yield replaced(Local, "tp_rank", tp_rank)
+    if hasattr(config, "check_custom_op_aliasing"):  # That check of a graph's first call fails on any subclass.
+        yield config.patch(check_custom_op_aliasing=False)
+
+
 def as_local(output: Tensor) -> Tensor:
     """Marks a new tensor in place, since an alias could not be modified in place as freely."""
     if type(output) is Tensor:
         output.__class__ = Local
     return output
+
+
+def _computes_gradients() -> bool:
+    """A recomputation is in the backward too, but records a graph."""
+    is_eager = not torch.compiler.is_compiling()
+    return is_eager and not torch.is_grad_enabled() and torch._C._current_graph_task_id() >= 0
 
 
 def _plain(tensor: Tensor) -> Tensor:

@@ -20,14 +20,14 @@ from dszero.state.gradients import once_differentiable
 from dszero.state.params import model_parallel
 from dszero.state.unguarded import unguarded
 from dszero.utils.modules import derives_from
-from dszero.utils.patching import Changes, OwnHook, method_wrapped, replaced, reversible
+from dszero.utils.patching import Changes, OwnHook, method_wrapped, reversible
 
 
 @reversible
 def sharded_forwards(plan: TensorPlan, collectives: "Collectives", as_logits: Callable[[Tensor], Tensor]) -> Changes:
     """`as_logits` turns this rank's shard of a head's output into what the head returns."""
     group = collectives.group
-    yield replaced(dropout.Local, "tp_rank", group.rank())
+    yield dropout.marking(group.rank())
     # A shared weight's gradient has a part from this rank's heads, which the ranks must sum, and may have one that all
     # have alike, as from a penalty. So gradients are scaled up between the row and column layers, and then averaged.
     scale = group.size() if SHARED in plan.styles.values() else 1
