@@ -32,6 +32,7 @@ def test_lora(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gradient_callback(tmp_path):
     ranks = torch.cuda.device_count() or 2
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]

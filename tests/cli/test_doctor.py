@@ -77,6 +77,7 @@ doctor_ranks.main()
     ],
     ids=["raises", "dies", "hangs"],
 )
+@pytest.mark.exhaustive
 def test_a_feature_that_fails_gets_its_row_and_the_rest_go_on(fault, detail, monkeypatch):
     stages = dict(list(doctor_ranks.features(False, "").items())[:4])
     monkeypatch.setattr(doctor_training, "features", lambda *_: stages)

@@ -142,6 +142,7 @@ def test_a_wheel_fine_tunes_a_real_model_outside_the_checkout(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_muon_trains_with_its_state_sharded(tmp_path):
     overrides = ["optimizer=muon", "optimizer.momentum=0.9", "strategy.stage=3", "trainer.max_steps=20"]
     output = python("-m", "dszero", "train", *overrides, cwd=tmp_path)

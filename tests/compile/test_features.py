@@ -60,6 +60,7 @@ def test_what_the_user_has_compiled_keeps_its_names_and_trains(how, stage, setti
 @pytest.mark.slow
 @pytest.mark.ranks
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.exhaustive
 def test_a_hugging_face_decoder_with_changing_lengths(stage):
     def run(layout, settings=None):
         model = Decoder(tiny("llama", num_hidden_layers=2), use_cache=False)

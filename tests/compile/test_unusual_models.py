@@ -113,6 +113,7 @@ def test_stage_3_names_the_weights_that_it_cannot_train():
 
 @pytest.mark.slow
 @pytest.mark.ranks(2)
+@pytest.mark.exhaustive
 def test_one_rank_recompiles_more_blocks_than_dynamos_limit():
     class Breaking(nn.Sequential):
         def forward(self, x):
@@ -130,6 +131,7 @@ def test_one_rank_recompiles_more_blocks_than_dynamos_limit():
 
 @pytest.mark.slow
 @pytest.mark.ranks
+@pytest.mark.exhaustive
 def test_generating_from_a_left_padded_row():
     class Generating(Decoder):
         def validation_step(self, batch):

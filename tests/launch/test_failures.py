@@ -45,6 +45,7 @@ def test_the_job_ends_soon_with_the_first_cause_and_no_orphan(fault, rank, phras
 
 @slow
 @pytest.mark.parametrize(("fault", "rank"), [("sigterm", 0), ("sigterm-with-workers", 1)])
+@pytest.mark.exhaustive
 def test_sigterm_to_one_rank_ends_the_job_with_143(fault, rank, tmp_path):
     with started(sys.executable, SCRIPT, fault, rank, cwd=tmp_path) as job:
         assert job.status() == 143 and "Traceback" not in job.output, job.output

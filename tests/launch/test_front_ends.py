@@ -84,5 +84,6 @@ print("All cells ran.")
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_notebook_gets_ddps_weights_back_or_a_clear_error(tmp_path):
     assert "All cells ran." in finished("-c", NOTEBOOK, cwd=tmp_path)

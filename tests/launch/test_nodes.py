@@ -78,6 +78,7 @@ def test_two_torchrun_agents_write_one_sharded_checkpoint(unbroken, tmp_path):
     }
 
 
+@pytest.mark.exhaustive
 def test_torchrun_restarts_after_a_killed_rank_and_ends_as_the_unbroken_run(unbroken, tmp_path):
     options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = ["-m", "dszero", "train", *SMALL, *SHARDED, *signalling("SIGKILL"), "trainer.devices=2", "ckpt_path=last"]

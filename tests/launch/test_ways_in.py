@@ -49,5 +49,6 @@ def test_a_trainer(result_of, package, strategy, env):
         pytest.param("lightning_fabric", "dszero", None, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.exhaustive
 def test_fabric(result_of, package, strategy, env):
     assert_close(result_of("fabric", package, strategy, env=env), result_of("fabric", "lightning", "ddp"))

@@ -100,6 +100,7 @@ def trained(stage, name):
 @pytest.mark.ranks(2)
 @sharded_stages
 @pytest.mark.parametrize("name", sorted(CLASSES.keys() - NOT_RUN))
+@pytest.mark.exhaustive
 def test_each_class_equals_ddp(stage, name):
     expected = oracles.once(lambda: trained(DDP, name), "sweep", name)
     assert not torch.equal(expected.blocks[0][0].weight, Stack(None, width=16).blocks[0][0].weight)

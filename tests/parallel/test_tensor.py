@@ -175,12 +175,14 @@ def test_unfreezing_in_mid_run(stage):
 @pytest.mark.parametrize(
     ("stage", "precision"), [(2, "bf16-mixed"), (0, "bf16-true"), (3, "bf16-true"), (1, "16-true")]
 )
+@pytest.mark.slow
 def test_half_precision_is_as_near_as_without_pieces(stage, precision):
     parallel.assert_as_near_as_unsplit("tensor", stage, precision)
 
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("format", ["full", "sharded"])
+@pytest.mark.exhaustive
 def test_a_checkpoint_resumes_under_other_meshes_and_ddp(format, tmp_path):
     path, data = None, loader(num_replicas=1, rank=0)
     same = {"data": DataLoader(list(data), 1, collate_fn=lambda rows: rows[0]), "use_distributed_sampler": False}
@@ -212,6 +214,7 @@ class Evaluated(Decoder):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.exhaustive
 def test_evaluation_and_a_later_trainer(stage):
     data, model = DataLoader(batches(4), 1, collate_fn=lambda rows: rows[0]), Evaluated(tiny("llama"))
     actual = trainer_for(stage, DIVIDED, inference_mode=True).validate(model, data, verbose=False)

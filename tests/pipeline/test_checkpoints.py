@@ -1,5 +1,6 @@
 """A pipeline's checkpoint is that of the user's own module."""
 
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -22,6 +23,7 @@ def unbroken(epochs):
 
 
 @both_formats
+@pytest.mark.slow
 def test_a_run_moves_between_pipelines_zero_3_and_ddp(on_ranks, tmp_path, format):
     runs = [(2, DDP), (2, piped()), (4, piped(4)), (2, 3), (4, piped(2, 0)), (4, piped(2, 1)), (2, DDP)]
     for epoch, (ranks, layout) in enumerate(runs):

@@ -171,6 +171,7 @@ class Built(meshes.Logging):
 @needs_a_device_a_rank
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("make", [meshes.dense, Built])
+@pytest.mark.slow
 def test_auto_takes_a_mesh_and_trains_as_ddp_does(make):
     model, log = fit_with_lightnings_sampler("auto", {"cluster": {"intra_node_bandwidth": "1MB/s"}}, make)
     trainer, (expected, _) = model.trainer, fit_with_lightnings_sampler(DDP, None, make)

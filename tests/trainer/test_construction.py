@@ -109,6 +109,7 @@ def test_resuming_and_a_second_fit(tmp_path):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.slow
 def test_generate_in_validation_when_ranks_finish_at_different_lengths():
     class Generating(Decoder):
         def validation_step(self, batch):
