@@ -33,4 +33,6 @@ def byol():
 @each_strategy
 @pytest.mark.parametrize("make", [segmentation, moco, byol])
 def test_a_task(make, strategy, tmp_path):
-    assert_runs_as_under_ddp(lifecycle, strategy, tmp_path, make)
+    # In fp32, BYOL's batch norms over 4 rows amplify a rounding error to 3e-5 within these steps, on some CPUs.
+    flags = {"precision": "64-true"} if make is byol else {}
+    assert_runs_as_under_ddp(lifecycle, strategy, tmp_path, make, **flags)
