@@ -56,7 +56,7 @@ class Transposing(torch.optim.SGD):
     def step(self, closure):
         loss = closure()
         for param in (param for group in self.param_groups for param in group["params"] if param.grad is not None):
-            momentum = self.state[param].setdefault("momentum", torch.zeros(param.shape[::-1]).t())
+            momentum = self.state[param].setdefault("momentum", param.new_zeros(param.shape[::-1]).t())
             param.data.sub_(0.1 * momentum.lerp_(param.grad, 0.5))
         return loss
 
