@@ -50,16 +50,16 @@ def own_stream(device: torch.device, index: int) -> Iterator[None]:
 
     The numbers depend only on the state on entry, so activation checkpointing repeats them.
     """
-    left = enter_own_stream(device, index)
+    left = _enter_own_stream(device, index)
     try:
         yield
     finally:
-        leave_own_stream(device, *left)
+        _leave_own_stream(device, *left)
 
 
 @torch.compiler.disable
-def enter_own_stream(device: torch.device, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the arguments for `leave_own_stream`."""
+def _enter_own_stream(device: torch.device, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the arguments for `_leave_own_stream`."""
     common = _device_state(device)
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     generator.manual_seed(hash((zlib.crc32(common.numpy().data), index)) % 2**63)
@@ -67,7 +67,7 @@ def enter_own_stream(device: torch.device, index: int) -> tuple[torch.Tensor, to
 
 
 @torch.compiler.disable
-def leave_own_stream(device: torch.device, common: torch.Tensor, seeded: torch.Tensor) -> None:
+def _leave_own_stream(device: torch.device, common: torch.Tensor, seeded: torch.Tensor) -> None:
     has_drawn = not torch.equal(_device_state(device), seeded)
     torch.cuda.set_rng_state(common, device) if device.type == "cuda" else torch.set_rng_state(common)
     if has_drawn:  # Else the next stream would repeat this one.

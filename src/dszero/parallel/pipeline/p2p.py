@@ -30,7 +30,9 @@ class Executor:
         self._hosts = self._dims.group("pp", on_host=True)
         self._devices = self._dims.group("pp")
         self._headers: dict[int, bytes] = {}
-        """The last one that each chunk has sent."""
+        """The last one that each of this stage's chunks has sent."""
+        self._received: dict[int, Any] = {}
+        """The contents of the last one from each chunk that sends to this stage."""
         self._inputs: dict[Pass, Crossing] = {}
         self._outputs: dict[Pass, Crossing] = {}
         self._gradients: dict[Pass, list[Tensor | None]] = {}
@@ -90,8 +92,8 @@ class Executor:
     def _receive_activations(self, source: Pass) -> None:
         (length,) = self._receive_numbers(1, source)
         if length:
-            self._headers[source.chunk] = bytes(self._receive_numbers(length, source, torch.uint8))
-        notes, forms = pickle.loads(self._headers[source.chunk])
+            self._received[source.chunk] = pickle.loads(bytes(self._receive_numbers(length, source, torch.uint8)))
+        notes, forms = self._received[source.chunk]
         tensors = [
             self._receive_tensor(shape, dtype, source).to("cpu" if is_cpu else self.device).requires_grad_(trains)
             for shape, dtype, trains, is_cpu in forms
